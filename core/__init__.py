@@ -1,0 +1,3 @@
+"""The tensor engine. It knows nothing of layers."""
+
+from lamella.core import ops as ops

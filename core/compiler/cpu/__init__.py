@@ -1,0 +1,1 @@
+"""Renders stages to LLVM, and runs them on a pool of threads."""

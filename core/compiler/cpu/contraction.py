@@ -1,0 +1,134 @@
+"""The loop nest for sums of products: matrix products, convolutions and all their gradients.
+
+The result is computed in register tiles of a few rows by a few vectors. One factor is read as
+vectors along the columns, the other as one number for each row. A panel of the first is packed
+into the thread's workspace when that makes it contiguous for many tiles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lamella.core.compiler.cpu.loops import LIGHT, Loops, vector_cells
+from lamella.core.compiler.cpu.nest import Nest, Point
+from lamella.core.compiler.cpu.vectors import Cell, Value
+from lamella.core.compiler.kernel import Buffer, Kernel, Place, dense_strides, moved, stride
+from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
+from lamella.core.dims import Size, product, symbol
+from lamella.core.dtypes import ITEMSIZE
+from lamella.core.scalar import walk
+
+FIRST_LEVEL_BYTES = 32 * 1024
+
+
+class Contraction(Nest):
+    def fits(self) -> bool:
+        """Picks the rows and columns. False if there are too few for register tiles to pay."""
+        kernel = self.kernel
+        if not kernel.factors or len(kernel.axes) < 2:
+            return False
+        *others, self.columns = kernel.axes
+        self.left, self.right = sorted(kernel.factors, key=lambda x: stride(x, self.columns) != 0)
+        self.reusing = [axis for axis in others if stride(self.right, axis) == 0]
+        if stride(self.left, self.columns) != 0 or not self.reusing or self.extent(self.columns) < 4:
+            return False
+        self.rows = max(reversed(self.reusing), key=lambda axis: min(self.extent(axis), 8))
+        return True
+
+    def extent(self, axis: str) -> int:
+        return self.likely(self.kernel.axes[axis])
+
+    def emit(self) -> None:
+        kernel, dtype, registers = self.kernel, self.right.dtype, self.target.registers
+        self.lanes = self.target.lanes(dtype)
+        vectors = min(registers // 8, -(-self.extent(self.columns) // self.lanes))
+        width, self.height = vectors * self.lanes, min((registers - vectors - 1) // vectors, 12)
+        depth = max(self.likely(product(kernel.reduced.values())), 1)
+
+        # A band of rows stays in cache while every panel passes over it.
+        band = max(2 * CACHE_BYTES // (depth * ITEMSIZE[dtype]) // self.height, 24) * self.height
+        batch = {axis: size for axis, size in kernel.axes.items() if axis not in (*self.reusing, self.columns)}
+        outer_rows = {axis: kernel.axes[axis] for axis in self.reusing if axis != self.rows}
+        wide = 2 * self.extent(self.columns) >= self.extent(self.rows)
+        order = {self.columns: width, self.rows: self.height} if wide else {self.rows: self.height, self.columns: width}
+        self.divide(dict.fromkeys(batch | outer_rows, 1) | order)
+
+        with self.checking(self.lanes), self.loops(batch) as point:
+            for top, bottom in self.bands(band):
+                for left, length in self.blocks(self.columns, [width, self.lanes]):
+                    self.kernel = self.with_panel(point, left, length)
+                    with self.loops(outer_rows) as outer:
+                        for row, height in self.row_blocks(top, bottom):
+                            self.tile(point | outer, row, height, left, length)
+                    self.kernel = kernel
+
+    def bands(self, band: int) -> Iterator[tuple[Size, Size]]:
+        start: Size = 0
+        stop = self.kernel.axes[self.rows]
+        if self.rows == self.divided:
+            tiles = self.code.integer("udiv", stop + self.height - 1, self.height)
+            start, stop = (self.code.smaller(self.share(tiles, CHUNK + n) * self.height, stop) for n in (0, 1))
+        if self.extent(self.rows) <= band:
+            yield start, stop
+        else:
+            with self.code.loop(start, stop, band) as top:
+                yield top, self.code.smaller(top + band, stop)
+
+    def row_blocks(self, top: Size, bottom: Size) -> Iterator[tuple[Size, int]]:
+        """Full tiles, then shorter ones. A very short tile stalls, so two middling ones may replace the last two."""
+        code, tall, count = self.code, self.height, bottom - top
+        middling = tall * 2 // 3
+        if isinstance(count, int):
+            tail = count % tall + tall if count > tall and 0 < count % tall < middling else count % tall
+            end, steps = bottom - tail, [-(-tail // 2) if tail > tall else max(tail, 1)]
+        else:
+            rest = code.integer("urem", count, tall)
+            borrows = code.pure(
+                f"and i1 {code.compare('eq', rest + tall, 2 * middling)}, {code.compare('sgt', count, tall)}"
+            )
+            end, steps = bottom - code.choose(borrows, rest + tall, rest), [middling]
+        if end != top:
+            with code.loop(top, end, tall) as row:
+                yield row, tall
+        yield from self.blocks(self.rows, steps, end, bottom)
+
+    def with_panel(self, point: Point, left: Size, length: int) -> Kernel:
+        """Packs these columns of the right factor, if that pays, and gives the kernel that reads them."""
+        kernel, right = self.kernel, self.right
+        reuse = self.likely(product(kernel.axes[axis] for axis in self.reusing))
+        reach = sum(abs(self.likely(stride(right, axis) * size)) for axis, size in kernel.reduced.items())
+        scattered = reach * ITEMSIZE[right.dtype] > 2 * FIRST_LEVEL_BYTES and reuse >= 4 * self.height
+        if stride(right, self.columns) == 1 and not scattered:
+            return kernel
+        axes = kernel.reduced | {"column": length}
+        shape = tuple(axes.values())
+        panel = Buffer(right.dtype, product(shape))
+        self.workspace = self.workspace if self.workspace != 0 else panel.bytes  # the first panel is the widest
+        self.code.pointers[panel] = "%workspace"
+        self.code.written.add(panel)
+        packed = Place(panel, dense_strides(shape)).at(tuple(map(symbol, axes)))
+        source = moved(right, point | {self.columns: left + symbol("column")})
+        Loops(self.code, Kernel(axes, {packed: source}), self.target, self.sizes, 1).emit()
+        return replace(kernel, body=self.left * moved(packed, {"column": symbol(self.columns) - left}))
+
+    def tile(self, point: Point, top: Size, height: int, left: Size, width: int) -> None:
+        def cells(row: Size) -> list[Cell]:
+            return vector_cells(point | {self.rows: row}, self.columns, left, width, self.lanes)
+
+        code, block = self.code, [cell for row in range(height) for cell in cells(top + row)]
+        totals = self.fold(block, 1)
+        if height == 1 or len(walk(self.kernel.results)) <= LIGHT:
+            self.finish(block, totals)
+            return
+        # A long epilogue is emitted for one row, and loops over the tile on the stack.
+        across, kind = len(block) // height, Value("", totals[0].dtype, self.lanes).type
+        spilled = code.stack(f"[{len(block)} x {kind}]")
+        for index, total in enumerate(totals):
+            code.do(f"store {total}, ptr {code.pointer(kind, spilled, index)}")
+        with code.loop(0, height) as row:
+            addresses = [code.pointer(kind, spilled, row * across + index) for index in range(across)]
+            values = [
+                x._replace(name=code.new(f"load {x.type}, ptr {at}")) for x, at in zip(totals, addresses, strict=False)
+            ]
+            self.finish(cells(top + row), values)

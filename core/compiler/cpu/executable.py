@@ -1,0 +1,108 @@
+"""A graph compiled for this CPU, and the frames in which it runs."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from lamella.core.compiler.cpu.machine import MachineCode
+from lamella.core.compiler.cpu.module import Module
+from lamella.core.compiler.cpu.target import Target
+from lamella.core.compiler.cpu.threads import Pool, shared_pool
+from lamella.core.compiler.job import Job, Sizes, debug
+from lamella.core.compiler.kernel import kernels_in
+from lamella.core.compiler.lowering import lower
+from lamella.core.compiler.memory import Plan, Planner
+from lamella.core.compiler.stages import schedule, stages_in
+from lamella.core.device import Array, allocate
+from lamella.core.dims import resolve
+
+
+def _address(array: Array) -> int:
+    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
+
+
+class Executable:
+    def __init__(self, job: Job, sizes: Sizes, target: Target) -> None:
+        self.job, self.target = job, target
+        self.lowered, self.constants = lower(job.graph, job.updated)
+        compute, commit = schedule(self.lowered, dict(sizes), target.threads)
+        self.stages = list(stages_in(compute + commit))
+        self.kernels = [kernel for stage in self.stages for kernel in kernels_in(stage.statements + stage.divided)]
+        self.parallel = any(stage.chunks > 1 for stage in self.stages)
+        module = Module(target, dict(sizes), {*self.lowered.inputs[: job.streamed], *self.lowered.outputs})
+        text = module.text(compute, commit)
+        debug(2, lambda: f"{len(self.kernels)} kernels in stages of {[stage.chunks for stage in self.stages]} chunks")
+        debug(3, lambda: text)
+        self.slots, self.code = module.slots, MachineCode(text, target)
+        self.run = self.code.function("run", ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+        planner = Planner(compute + commit, module.workspaces, target.threads if self.parallel else 1)
+        self.plan = lru_cache(64)(lambda sizes: planner.plan(dict(sizes)))
+
+    def frame(self) -> "Frame":
+        return Frame(self)
+
+
+class Frame:
+    """The scratch memory of one call at a time, and the table of addresses that the code reads."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable, slots, lowered = executable, executable.slots, executable.lowered
+        self.words = (ctypes.c_int64 * (len(slots) + 1))()  # the last word takes what the code never reads
+        self.address = ctypes.addressof(self.words)
+        self.argument_slots = [slots.get(x, -1) for x in lowered.inputs[: executable.job.arguments] + lowered.outputs]
+        self.state_slots = [slots.get(x, -1) for x in lowered.inputs[executable.job.arguments :]]
+        self.state: list[Array] = [None] * len(self.state_slots)
+        self.sizes: Sizes | None = None
+        self.arena = np.empty(0, np.uint8)
+        self.pool: Pool | None = None
+        self._fill({buffer: _address(array) for buffer, array in executable.constants.items()})
+
+    def _fill(self, values: dict) -> None:  # type: ignore[type-arg]
+        for key, value in values.items():
+            self.words[self.executable.slots.get(key, -1)] = value
+
+    def _resize(self, sizes: Sizes) -> None:
+        plan: Plan = self.executable.plan(sizes)
+        self.sizes = None
+        if len(self.arena) < plan.size:
+            self.arena = allocate((plan.size,), "uint8")
+        base, private = _address(self.arena), {x for stage in self.executable.stages for x in stage.private}
+        self._fill({x: base + offset + plan.threads_at * (x in private) for x, offset in plan.offsets.items()})
+        self._fill(
+            {**dict(sizes), **plan.tiles, "workspace": base + plan.threads_at, "thread_bytes": plan.thread_bytes}
+        )
+        outputs = self.executable.job.results
+        self.specs = [(tuple(resolve(size, dict(sizes)) for size in x.shape), np.dtype(x.dtype)) for x in outputs]
+        self.sizes = sizes
+
+    def __call__(
+        self, arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int
+    ) -> tuple[int, list[Array]]:
+        if sizes != self.sizes:
+            self._resize(sizes)
+        words, outputs = self.words, [np.empty((steps, *shape), dtype) for shape, dtype in self.specs]
+        for slot, array in zip(self.argument_slots, arguments + outputs, strict=True):
+            words[slot] = _address(array)
+        for index, array in enumerate(state):
+            if array is not self.state[index]:
+                self.state[index], words[self.state_slots[index]] = array, _address(array)
+        words[0] = 0
+        return (
+            self._in_parallel(steps) if self.executable.parallel else self.executable.run(self.address, steps)
+        ), outputs
+
+    def _in_parallel(self, steps: int) -> int:
+        pool = shared_pool(self.executable.target)
+        if pool.in_use.locked():  # another thread has the workers: this one runs every chunk itself
+            pool = Pool(self.executable.target, workers=0)
+        with pool.in_use:
+            if pool is not self.pool:
+                self._fill({"pool": pool.address, "run_chunks": pool.run_chunks})
+                self.pool = pool
+            try:
+                pool.wake()
+                return int(self.executable.run(self.address, steps))
+            finally:
+                pool.rest()

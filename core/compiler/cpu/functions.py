@@ -1,0 +1,146 @@
+"""`exp`, `log` and their kin as plain arithmetic, so that they vectorize and call no library.
+
+Each is accurate to a few units in the last place, and treats NaN and infinities as NumPy does.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lamella.core.scalar import Scalar, isnan, select
+
+LN2_HIGH = 355 / 512
+"""So few bits that a multiple of it is exact."""
+
+LN2_LOW = -2.1219444005469058277e-4
+
+
+class Format(NamedTuple):
+    integer: str
+    fraction_bits: int
+    bias: int
+
+
+FORMATS = {"float32": Format("int32", 23, 127), "float64": Format("int64", 52, 1023)}
+
+
+def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.apply("fma", x, coefficient)
+    return total
+
+
+def _clamp(x: Scalar, low: float, high: float) -> Scalar:
+    x = select(x < low, low, x)
+    return select(x > high, high, x)
+
+
+def _by_precision(x: Scalar, single: int, double: int) -> int:
+    return single if x.dtype == "float32" else double
+
+
+def _split_exp(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """`(a, b, r)` such that `exp(x) = a * b * (1 + r)`. Two powers of 2 cover the range that one cannot."""
+    integer, fraction_bits, bias = FORMATS[x.dtype]
+    x = _clamp(x, -(bias + fraction_bits + 2) * math.log(2), (bias + 2) * math.log(2))
+    n = (x * (1 / math.log(2))).apply("rint")
+    r = n.apply("fma", -LN2_LOW, n.apply("fma", -LN2_HIGH, x))
+    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, _by_precision(x, 8, 14))])
+    whole = n.cast("int32")
+    a, b = (
+        ((part + bias).cast(integer) << fraction_bits).bits_as(x.dtype) for part in (whole >> 1, whole - (whole >> 1))
+    )
+    return a, b, (r * r).apply("fma", series, r)
+
+
+def _exp(x: Scalar) -> Scalar:
+    a, b, r = _split_exp(x)
+    return r.apply("fma", a, a) * b
+
+
+def _expm1(x: Scalar) -> Scalar:
+    a, b, r = _split_exp(select(x < -40, -40, x))
+    return select(x > 40, r.apply("fma", a, a) * b, r.apply("fma", a * b, a * b - 1))
+
+
+def _tanh(x: Scalar) -> Scalar:
+    a, b, r = _split_exp(_clamp(x + x, -40, 40))
+    grown = r.apply("fma", a * b, a * b - 1)
+    return grown / (grown + 2)
+
+
+def _log(x: Scalar) -> Scalar:
+    integer, fraction_bits, bias = FORMATS[x.dtype]
+    tiny = x < 2.0 ** (1 - bias)
+    bits = select(tiny, x * 2.0**fraction_bits, x).bits_as(integer)
+    # Writes x as m * 2**e with m between sqrt(1/2) and sqrt(2), where the series of atanh is short.
+    exponent = (bits - x.like(math.sqrt(0.5)).bits_as(integer)) >> fraction_bits
+    f = (bits - (exponent << fraction_bits)).bits_as(x.dtype) - 1
+    e = exponent.cast("int32").cast(x.dtype) - select(tiny, x.like(fraction_bits), 0)
+    s = f / (f + 2)
+    tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(_by_precision(x, 4, 10))])
+    result = e.apply("fma", LN2_HIGH, e.apply("fma", LN2_LOW, s.apply("fma", tail - f, f)))
+    return select((x > 0) & (x < math.inf), result, select(x.equals(0), -math.inf, select(x < 0, math.nan, x)))
+
+
+def _log1p(x: Scalar) -> Scalar:
+    """The quotient makes up for the rounding of `1 + x`."""
+    u = x + 1
+    return select(u.equals(1) | x.equals(math.inf), x, _log(u) * (x / (u - 1)))
+
+
+def _power(base: Scalar, exponent: Scalar) -> Scalar:
+    x, y = base.cast("float64"), exponent.cast("float64")
+    size = select(abs(x).equals(1) & ~isnan(y) | y.equals(0) | x.equals(1), 1, _exp(y * _log(abs(x))))
+    whole, even = y.apply("floor").equals(y), (y * 0.5).apply("floor").equals(y * 0.5)
+    signed = select((x.bits_as("int64") < 0) & whole & ~even, -size, size)
+    return select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed).cast(base.dtype)
+
+
+@cache
+def _interpolant(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """A polynomial in t, from -1 to 1, that follows the function from `low` to `high`."""
+    chebyshev: Any = np.polynomial.chebyshev
+    fitted = chebyshev.chebinterpolate(np.vectorize(lambda t: function(low + (t + 1) * (high - low) / 2)), degree)
+    return list(chebyshev.cheb2poly(fitted))
+
+
+def _fitted(x: Scalar, function: Callable[[float], float], low: float, high: float, degree: int) -> Scalar:
+    t = x.apply("fma", 2 / (high - low), -(high + low) / (high - low))
+    return _polynomial(t, _interpolant(function, low, high, degree))
+
+
+def _erf_near_zero(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _erf_tail(x: float) -> float:
+    return math.log(math.erfc(x)) + x * x
+
+
+def _erf(x: Scalar) -> Scalar:
+    end = _by_precision(x, 4, 6)  # from here on it rounds to 1
+    size = _clamp(abs(x), 1, end)
+    far = 1 - _exp(_fitted(size, _erf_tail, 1, end, _by_precision(x, 8, 24)) - size * size)
+    near = x * _fitted(x * x, _erf_near_zero, 0, 1, _by_precision(x, 6, 11))
+    return select(abs(x) < 1, near, select(x < 0, -far, far))
+
+
+FUNCTIONS: dict[str, Callable[..., Scalar]] = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log1p": _log1p,
+    "power": _power,
+    "erf": _erf,
+}
+
+
+def expand(x: Scalar) -> Scalar:
+    """A named function as arithmetic; anything else unchanged."""
+    return FUNCTIONS[x.kind](*x.args) if x.kind in FUNCTIONS else x

@@ -1,0 +1,159 @@
+"""The loop nest for elementwise kernels and reductions: pick an axis to vectorize, and cover the rest."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from lamella.core.compiler.cpu.nest import Nest, Point
+from lamella.core.compiler.cpu.vectors import Accumulator, Cell, Value
+from lamella.core.compiler.kernel import loads, stride
+from lamella.core.dims import Size, product
+from lamella.core.dtypes import is_float
+from lamella.core.scalar import Scalar, walk
+
+LIGHT = 12
+"""Expressions of at most this many operations are worth unrolling."""
+
+
+def vector_cells(point: Point, axis: str, start: Size, length: int, lanes: int) -> list[Cell]:
+    """The vectors that cover a block along one axis."""
+    return [Cell(point | {axis: start + at}, {axis: range(min(lanes, length - at))}) for at in range(0, length, lanes)]
+
+
+class Loops(Nest):
+    def emit(self, outer: Point | None = None) -> None:
+        kernel, self.outer = self.kernel, outer or {}
+        self.body = walk([kernel.body]) if kernel.body else []
+        self.epilogue = walk([*kernel.results, *kernel.stores])
+        floats = [x.dtype for x in self.body + self.epilogue if is_float(x.dtype)]
+        self.lanes = self.target.lanes(min(floats, default="float32"))
+        candidates = [*reversed(kernel.independent), *reversed(kernel.reduced)]
+        axis = min(candidates, key=self.cost, default=None)
+        *before, last = [None, None, *kernel.axes]
+        short = kernel.axes.get(last or "")
+        with self.checking(self.lanes):
+            if axis is None:
+                self.along_reduced(None)
+            elif axis in kernel.reduced:
+                self.along_reduced(axis)
+            elif (
+                before[-1]
+                and last
+                and isinstance(short, int)
+                and short < self.lanes
+                and not (kernel.body or kernel.scatters)
+            ):
+                self.along_two(before[-1], last, short)
+            elif crossing := self.crossing(axis):
+                self.transposing(axis, *crossing)
+            else:
+                self.along_parallel(axis)
+
+    def cost(self, axis: str) -> float:
+        """Roughly the instructions for each point of the kernel, with vectors along `axis`."""
+
+        def instructions(scalars: list[Scalar]) -> int:
+            gaps = [abs(self.likely(stride(x, axis))) for x in scalars if x.kind == "load"]
+            return len(scalars) + sum(0 if gap <= 1 else 2 if gap == 2 else 2 * self.lanes for gap in gaps)
+
+        extent = max(self.likely((self.kernel.axes | self.kernel.reduced)[axis]), 1)
+        vectors = math.ceil(extent / self.lanes) / extent
+        folding = instructions(self.body) * self.likely(product(self.kernel.reduced.values())) * vectors
+        if axis in self.kernel.reduced:
+            return folding + self.lanes + len(self.epilogue)
+        return folding + instructions(self.epilogue) * vectors
+
+    def others(self, blocked: dict[str, int]) -> Iterator[Point]:
+        """Loops over the parallel axes but those that the caller covers, in blocks of the given sizes."""
+        self.divide({axis: blocked.get(axis, 1) for axis in self.kernel.independent})
+        with self.loops({axis: size for axis, size in self.kernel.axes.items() if axis not in blocked}) as point:
+            yield self.outer | point
+
+    def compute(self, cells: list[Cell]) -> None:
+        self.finish(cells, self.fold(cells, 8 if len(self.body) <= LIGHT else 1) if self.kernel.body else ())
+
+    def along_parallel(self, axis: str) -> None:
+        # A long fold waits on its accumulator, so several run side by side.
+        long = self.likely(product(self.kernel.reduced.values())) > 8
+        vectors = (8 if self.kernel.factors else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
+        for point in self.others({axis: vectors * self.lanes}):
+            for start, length in self.blocks(axis, [vectors * self.lanes, self.lanes]):
+                self.compute(vector_cells(point, axis, start, length, self.lanes))
+
+    def along_two(self, axis: str, short: str, width: int) -> None:
+        """For a last axis shorter than a vector: vectors run on from one row into the next."""
+        rows = self.lanes // math.gcd(self.lanes, width)
+        for point in self.others({axis: rows, short: 2 * width}):
+            for start, length in self.blocks(axis, [rows]):
+                lanes = list(itertools.product(range(length), range(width)))
+                steps = [
+                    list(zip(*lanes[at : at + self.lanes], strict=True)) for at in range(0, len(lanes), self.lanes)
+                ]
+                self.finish(
+                    [Cell(point | {axis: start, short: 0}, {axis: down, short: across}) for down, across in steps]
+                )
+
+    def crossing(self, axis: str) -> tuple[str, list[Scalar]] | None:
+        """Another axis, and the loads that are contiguous along it but far apart along `axis`."""
+        if self.kernel.body or self.kernel.scatters or len(self.epilogue) > LIGHT:
+            return None
+        far = [x for x in loads(self.kernel.results) if not x.args and abs(self.likely(stride(x, axis))) >= self.lanes]
+        for other, extent in self.kernel.axes.items():
+            if self.likely(extent) >= self.lanes and (found := [x for x in far if stride(x, other) == 1]):
+                return other, found
+        return None
+
+    def transposing(self, axis: str, other: str, crossed: list[Scalar]) -> None:
+        """Works in square blocks, loading `crossed` along `other` and transposing it in registers."""
+        lanes = self.lanes
+        for point in self.others({other: lanes, axis: lanes}):
+            for top, height in self.blocks(other, [lanes]):
+                for left, width in self.blocks(axis, [lanes]):
+                    cells = [
+                        Cell(point | {other: top + row, axis: left}, {axis: range(width)}) for row in range(height)
+                    ]
+                    for x in crossed if height == width == lanes else ():
+                        columns = [
+                            Cell(point | {other: top, axis: left + n}, {other: range(lanes)}) for n in range(lanes)
+                        ]
+                        rows = self.code.transposed([self.code.value(x, column) for column in columns])
+                        for cell, row in zip(cells, rows, strict=True):
+                            cell.known[x] = row
+                    self.finish(cells)
+
+    def along_reduced(self, axis: str | None) -> None:
+        for point in self.others({}):
+            if axis is None:
+                self.compute([Cell(point)])
+            else:
+                self.finish([Cell(point)], [self.fold_across(point, axis)])
+
+    def fold_across(self, point: Point, axis: str) -> Value:
+        """The reduction at one point, in vectors whose lanes are combined at the end."""
+        code, lanes = self.code, self.lanes
+        count = 4 if self.likely(self.kernel.reduced[axis]) >= 8 * lanes and len(self.body) <= LIGHT else 1
+        (single,), totals = self.start([Cell(point)]), [Accumulator(code, self.identity(), lanes) for _ in range(count)]
+        with self.loops({name: size for name, size in self.kernel.reduced.items() if name != axis}) as outer:
+            for start, length in self.blocks(axis, [count * lanes, lanes]):
+                for total, cell in zip(totals, vector_cells(point | outer, axis, start, length, lanes), strict=False):
+                    if cell.lanes == lanes:
+                        total.set(self.accumulate(total.get(), cell))
+                    else:
+                        tail = self.accumulate(code.spread(self.identity(), cell.lanes), cell)
+                        single.set(self.combine(single.get(), self.across(tail)))
+        vectors = [total.get() for total in totals]
+        while len(vectors) > 1:
+            vectors = [*vectors[2:], self.combine(*vectors[:2])]
+        return self.combine(single.get(), self.across(vectors[0]))
+
+    def across(self, vector: Value) -> Value:
+        """The lanes of a vector, combined."""
+        if vector.lanes == 1:
+            return vector
+        half = 1 << (vector.lanes - 1).bit_length() - 1
+        low, high = (self.code.shuffle(vector, None, picks) for picks in (range(half), range(half, vector.lanes)))
+        return (
+            self.across(self.combine(low, high))
+            if low.lanes == high.lanes
+            else self.combine(self.across(low), self.across(high))
+        )

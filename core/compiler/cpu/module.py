@@ -1,0 +1,144 @@
+"""The LLVM module of a program: a function for each kernel and stage, and `run`, which takes the steps.
+
+The code holds no address. Everything comes through a frame: an array of int64 with one slot for
+each size, buffer and setting.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from lamella.core.compiler.cpu.builder import Builder
+from lamella.core.compiler.cpu.contraction import Contraction
+from lamella.core.compiler.cpu.functions import expand
+from lamella.core.compiler.cpu.loops import Loops
+from lamella.core.compiler.cpu.target import Target
+from lamella.core.compiler.cpu.threads import flushing_denormals
+from lamella.core.compiler.cpu.vectors import Vectors
+from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Statement, buffers
+from lamella.core.compiler.stages import CHUNK, Repeat, Stage, Step
+from lamella.core.dims import BATCH, Size, substitute, symbol
+
+
+class Module:
+    """`streamed` buffers move on by their own size at each step.
+
+    Attributes:
+        slots: The place in the frame of each symbol and buffer.
+        workspaces: The bytes that each kernel needs for itself.
+    """
+
+    def __init__(self, target: Target, sizes: Mapping[str, int], streamed: set[Buffer]) -> None:
+        self.target, self.sizes, self.streamed = target, sizes, streamed
+        self.slots: dict[Hashable, int] = {"failed": 0}
+        self.workspaces: list[Size] = []
+        self._functions: dict[str, str] = {}
+        self._declarations: set[str] = set()
+
+    def text(self, compute: Sequence[Step], commit: Sequence[Step]) -> str:
+        """`run(frame, steps)` returns the number of steps that passed their checks."""
+        code = Builder()
+        with flushing_denormals(code, self.target) as restore, code.loop(0, symbol("steps")) as step:
+            self._set(code, "step", step)
+            self._steps(code, compute)
+            failed = code.new(f"load atomic i64, ptr {self._slot(code, 'failed')} monotonic, align 8")
+            with code.when(code.new(f"icmp ne i64 {failed}, 0")):
+                restore()
+                code.leave(f"i64 {code.size(step)}")
+            self._steps(code, commit)
+        self._declarations |= code.declarations
+        run = f"define i64 @run(ptr %frame, i64 %steps) #0 {code.text(self._prologue(code, {'steps'}), 'i64 %steps')}"
+        attributes = (
+            f'attributes #0 = {{ nounwind "no-stack-arg-probe" "min-legal-vector-width"="{self.target.vector_bits}" }}'
+        )
+        functions = [f"define internal void @{name}{rest}" for rest, name in self._functions.items()]
+        return "\n".join([*sorted(self._declarations), *functions, run, attributes])
+
+    def _slot(self, code: Builder, key: Hashable) -> str:
+        return code.pointer("i64", "%frame", self.slots.setdefault(key, len(self.slots)))
+
+    def _get(self, code: Builder, key: Hashable) -> str:
+        return code.pure(f"load ptr, ptr {self._slot(code, key)}")
+
+    def _set(self, code: Builder, name: str, value: Size) -> None:
+        code.do(f"store i64 {code.size(value)}, ptr {self._slot(code, name)}")
+
+    def _prologue(self, code: Builder, parameters: set[str]) -> str:
+        """Loads the symbols that a function used."""
+        return "\n".join(
+            f"%{name}.slot = getelementptr i64, ptr %frame, i64 {self.slots.setdefault(name, len(self.slots))}\n"
+            f"%{name} = load i64, ptr %{name}.slot"
+            for name in code.free
+            if name not in parameters
+        )
+
+    def _define(self, prefix: str, code: Builder, parameters: str, prologue: str = "") -> str:
+        """The name of the function. Identical ones are defined once."""
+        self._declarations |= code.declarations
+        return self._functions.setdefault(f"({parameters}) #0 {code.text(prologue)}", f"{prefix}{len(self._functions)}")
+
+    def _steps(self, code: Builder, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Repeat):
+                with code.loop(0, step.length) as counter:
+                    self._set(code, step.counter, counter)
+                    self._steps(code, step.body)
+            elif step.chunks == 1:
+                code.do(f"call void @{self._stage(step)}(ptr %frame, i64 0, i64 0)")
+            else:
+                pool, run_chunks = self._get(code, "pool"), self._get(code, "run_chunks")
+                code.do(f"call void {run_chunks}(ptr {pool}, ptr @{self._stage(step)}, ptr %frame, i64 {step.chunks})")
+
+    def _stage(self, stage: Stage) -> str:
+        code = Builder()
+        if stage.tile:
+            start, stop = (code.integer("udiv", BATCH * (CHUNK + after), stage.chunks) for after in (0, 1))
+            # A chunk with no rows still runs once, to clear its partial sums.
+            with code.loop(
+                start, code.choose(code.compare("eq", start, stop), stop + 1, stop), symbol(stage.tile)
+            ) as first:
+                tile = {"first": first, "count": code.smaller(symbol(stage.tile), stop - first), "done": first - start}
+                self._statements(code, stage, stage.statements, tile)
+        else:
+            with code.when(code.compare("eq", CHUNK, 0)):
+                self._statements(code, stage, stage.statements, {})
+            for kernel in stage.divided:
+                self._call(code, stage, kernel, {}, stage.chunks)
+        return self._define(
+            "stage", code, "ptr %frame, i64 %chunk, i64 %thread", self._prologue(code, {"chunk", "thread"})
+        )
+
+    def _statements(self, code: Builder, stage: Stage, statements: list[Statement], values: dict[str, Size]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                with code.loop(0, statement.length) as counter:
+                    self._statements(code, stage, statement.body, values | {statement.counter: counter})
+            else:
+                self._call(code, stage, statement, values, 1)
+
+    def _call(self, code: Builder, stage: Stage, kernel: Kernel, values: dict[str, Size], chunks: int) -> None:
+        used = buffers(kernel.reads + kernel.writes)
+        rows = max(self.sizes.get("batch", 1) // stage.chunks, 1)
+        name, free = self._kernel(kernel, used, {**self.sizes, "count": rows}, chunks)
+        own = symbol("thread") * symbol("thread_bytes")
+        arguments = [
+            f"ptr {self._slot(code, 'failed')}",
+            f"ptr {code.pointer('i8', self._get(code, 'workspace'), own)}",
+        ]
+        for buffer in used:
+            offset = own if buffer in stage.private else symbol("step") * buffer.bytes if buffer in self.streamed else 0
+            arguments.append(f"ptr {code.pointer('i8', self._get(code, buffer), offset)}")
+        arguments += [f"i64 {code.size(substitute(symbol(name), values))}" for name in free]
+        code.do(f"call void @{name}({', '.join(arguments)})")
+
+    def _kernel(
+        self, kernel: Kernel, used: list[Buffer], sizes: Mapping[str, int], chunks: int
+    ) -> tuple[str, list[str]]:
+        pointers = {buffer: f"%buffer{index}" for index, buffer in enumerate(used)}
+        code = Vectors(dict(pointers), set(buffers(kernel.writes)))
+        arguments = code, kernel.with_axes_merged().changed(expand), self.target, sizes, chunks
+        nest = contraction if (contraction := Contraction(*arguments)).fits() else Loops(*arguments)
+        nest.emit()
+        self.workspaces.append(nest.workspace)
+        parameters = ["ptr %failed", *(f"ptr noalias {name}" for name in ("%workspace", *pointers.values()))]
+        return self._define("kernel", code, ", ".join(parameters + [f"i64 %{name}" for name in code.free])), list(
+            code.free
+        )

@@ -1,0 +1,277 @@
+"""Compiled functions: when to trace, which sizes stay symbolic, and when to run eagerly instead."""
+
+import functools
+import os
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import optree
+
+from lamella.core import tree
+from lamella.core.compiler.job import Sizes
+from lamella.core.compiler.program import Program, impurity
+from lamella.core.compiler.watch import Watch, is_library
+from lamella.core.convert import as_array, as_tensor, with_mask
+from lamella.core.device import Array, array_module, contiguous, is_array, to_device
+from lamella.core.dims import Size, symbol
+from lamella.core.dtypes import standardize_dtype
+from lamella.core.errors import NeedsSize, NeedsValue, ShapeError
+from lamella.core.graph.symbolic import KerasTensor
+from lamella.core.state import current
+from lamella.core.tensor import Spec, Tensor
+from lamella.core.variable import transaction
+
+MAX_PROGRAMS = 32
+MAX_SHAPES = 1024
+
+
+class EagerWarning(UserWarning):
+    """A function could not be compiled, and runs one operation at a time."""
+
+
+@dataclass
+class _Family:
+    """Calls that differ only in sizes. An axis is named by (argument, axis)."""
+
+    first: list[tuple[int, ...]]
+    varying: set[tuple[int, int]] = field(default_factory=set)
+    fixed: set[tuple[int, int]] = field(default_factory=set)
+
+
+class Function:
+    """A function of nested arrays, traced on its first call and compiled.
+
+    Args:
+        batched: How many of the first arguments have the batch as axis 0 of each of their arrays.
+        varying: Axes whose size is expected to change. Any other becomes symbolic once it does.
+        eager: Never compile.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], batched: int = 0, varying: Collection[int] = (), eager: bool = False
+    ) -> None:
+        self.function, self.batched, self.varying = function, batched, varying
+        self.name = getattr(function, "__name__", "function")
+        self.eager = eager or os.environ.get("LAMELLA_EAGER", "0") not in ("", "0")
+        self._families: dict[Hashable, _Family] = {}
+        self._programs: dict[Hashable, Program] = {}
+        self._fresh: set[Hashable] = set()
+        self._ready: dict[Hashable, tuple[Program, Sizes] | None] = {}
+        self._watch: Watch | None = None
+        self._warned = False
+        self._lock = threading.RLock()
+
+    def recheck(self) -> None:
+        """Traces again before the next run if users' code is involved, which may read anything."""
+        if self._watch and self._watch.sees_user_code:
+            self._watch = None
+
+    def steps(self, count: int, *args: Any) -> Any:
+        """Runs on `count` equal parts of the batched arguments in turn. Gives arrays, stacked over the steps."""
+        structure, stacks = self.flat_steps(count, args)
+        return structure.unflatten(stacks)
+
+    def flat_steps(self, count: int, args: tuple[Any, ...]) -> tuple[optree.PyTreeSpec, list[Array]]:
+        leaves, structure = optree.tree_flatten(args)
+        streamed = sum(structure.child(index).num_leaves for index in range(self.batched))
+        arrays, constants = [], []
+        for position, leaf in enumerate(leaves):
+            if type(leaf) is np.ndarray or isinstance(leaf, Tensor | float | np.generic) or is_array(leaf):
+                arrays.append(
+                    contiguous(leaf.array if isinstance(leaf, Tensor) else leaf if is_array(leaf) else as_array(leaf))
+                )
+            else:
+                constants.append((position, type(leaf), leaf))
+        shapes = [(len(x) // count, *x.shape[1:]) if i < streamed else x.shape for i, x in enumerate(arrays)]
+        kind = structure, current.device, *constants, *[(x.dtype, x.ndim) for x in arrays]
+
+        def call(tensors: list[Tensor]) -> Any:
+            given, fixed = iter(tensors), {position: leaf for position, _, leaf in constants}
+            return self.function(
+                *structure.unflatten(fixed[i] if i in fixed else next(given) for i in range(len(leaves)))
+            )
+
+        key, watch = (kind, *shapes), self._watch
+        if self.eager:
+            ready = None
+        elif not watch or watch.changed() or not (ready := self._ready.get(key)):
+            with self._lock:
+                ready = self._prepare(key, call, arrays, shapes, streamed)
+        if ready is None:
+            return _eagerly(call, arrays, streamed, count)
+        program, sizes = ready
+        return program.structure, program.run(arrays, sizes, count)
+
+    def _prepare(
+        self, key: Any, call: Callable[[list[Tensor]], Any], arrays: list[Array], shapes: list[Any], streamed: int
+    ) -> tuple[Program, Sizes] | None:
+        stale = not self._watch or self._watch.changed()
+        if stale or len(self._ready) > MAX_SHAPES:
+            self._ready, self._fresh = {}, set()
+        if len(self._families) > MAX_SHAPES:
+            self._families.clear()
+        if key in self._ready:
+            return self._ready[key]
+        if len({shape[0] for shape in shapes[:streamed]}) > 1:
+            raise ShapeError(f"{self.name} got batches of shapes {shapes[:streamed]}, but expected equally many rows.")
+        family = self._families.setdefault(key[0], _Family(shapes))
+        dtypes = [standardize_dtype(x.dtype) for x in arrays]
+        try:
+            ready = self._program_for(key[0], family, call, shapes, dtypes, streamed)
+        except NeedsValue as error:
+            ready = None
+            if not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"{self.name} runs eagerly, which is much slower: {_reason(error)}.", EagerWarning, stacklevel=2
+                )
+        self._watch, self._ready[key] = Watch(self.function), ready
+        return ready
+
+    def _program_for(
+        self,
+        kind: Hashable,
+        family: _Family,
+        call: Callable[[list[Tensor]], Any],
+        shapes: list[Any],
+        dtypes: list[str],
+        streamed: int,
+    ) -> tuple[Program, Sizes]:
+        """Traces with as many symbolic sizes as the function allows."""
+        fixed = set(family.fixed)
+        while True:
+            names, sizes = self._symbols(family, fixed, shapes, streamed)
+            specs = [
+                Spec(
+                    tuple(symbol(names[i, axis]) if (i, axis) in names else size for axis, size in enumerate(shape)),
+                    dtype,
+                )
+                for i, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True))
+            ]
+            try:
+                program = self._traced((kind, *specs), lambda: Program(call, specs, streamed))  # noqa: B023
+            except NeedsSize as error:
+                fixed |= {axis for axis, name in names.items() if name in error.symbols} or _raise_unless(names)
+                family.fixed = set(fixed)
+                continue
+            except Exception:  # with plain sizes it may work, and otherwise its message is clearer
+                fixed |= _raise_unless(names)
+                continue
+            if program.admits(sizes):
+                program.compile(
+                    sizes, f"{self.name} for {', '.join(f'{dtype}{list(shape)}' for shape, dtype in specs)}"
+                )
+                return program, sizes
+            fixed |= set(names)
+
+    def _symbols(
+        self, family: _Family, fixed: set[tuple[int, int]], shapes: list[Any], streamed: int
+    ) -> tuple[dict[tuple[int, int], str], Sizes]:
+        """The symbol of each symbolic axis, and their values. Equal sizes share one; 0 and 1 are never symbolic."""
+        names: dict[tuple[int, int], str] = {}
+        by_size: dict[Size, str] = {}
+        for i, shape in enumerate(shapes):
+            for axis, size in enumerate(shape):
+                if size != family.first[i][axis] or axis in self.varying:
+                    family.varying.add((i, axis))
+                if size > 1 and (i, axis) not in fixed:
+                    if i < streamed and axis == 0:
+                        names[i, axis] = "batch"
+                    elif (i, axis) in family.varying:
+                        names[i, axis] = by_size.setdefault(size, f"n{len(by_size)}")
+        return names, tuple({name: shapes[i][axis] for (i, axis), name in names.items()}.items())
+
+    def _traced(self, key: Hashable, trace: Callable[[], Program]) -> Program:
+        """The program for these specs. If a new trace equals the last one, its code and memory are kept."""
+        if key in self._fresh and key in self._programs:
+            return self._programs[key]
+        program, old = trace(), self._programs.pop(key, None)
+        if old and program.same_as(old):
+            old.job, program = program.job, old  # the new checks name today's layers
+        elif Watch(self.function).sees_user_code:
+            if reason := impurity(program, trace):
+                raise NeedsValue(reason, None)
+            program = trace()
+        self._programs[key] = program
+        self._fresh.add(key)
+        if len(self._programs) > MAX_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+            self._ready = {}
+        return program
+
+
+def _raise_unless(names: Collection[tuple[int, int]]) -> set[tuple[int, int]]:
+    """The symbolic axes, to be fixed. With none left, the exception being handled is the user's to see."""
+    if not names:
+        raise
+    return set(names)
+
+
+def _reason(error: NeedsValue) -> str:
+    if len(error.args) > 1:
+        return str(error.args[0])
+    frames = [
+        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if not is_library(f.f_globals.get("__name__"))
+    ]
+    where = f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}" if frames else "it"
+    return f"{where} needs a tensor's value, as `if`, `float()` and `.numpy()` do. Use `ops`, such as `ops.where`"
+
+
+def _eagerly(
+    call: Callable[[list[Tensor]], Any], arrays: list[Array], streamed: int, count: int
+) -> tuple[optree.PyTreeSpec, list[Array]]:
+    results = []
+    for step in range(count):
+        parts = [x[step * len(x) // count : (step + 1) * len(x) // count] for x in arrays[:streamed]]
+        try:
+            with transaction():
+                leaves, structure = optree.tree_flatten(call([as_tensor(x) for x in parts + arrays[streamed:]]))
+                results.append([to_device(as_tensor(leaf).array) for leaf in leaves])
+        except Exception as error:
+            error.steps_done = step  # type: ignore[attr-defined]
+            raise
+    return structure, [array_module(current.device).stack(column) for column in zip(*results, strict=True)]
+
+
+def jit(function: Callable[..., Any], batched: int = 0) -> Callable[..., Any]:
+    """Compiles a function of tensors. It may read and assign variables, and gives what it would eagerly.
+
+    Arrays, tensors and floats are its inputs; it is traced again for each other argument value.
+
+    Args:
+        batched: How many of the first arguments share axis 0, the batch, along which the work is tiled.
+
+    >>> jit(lambda x: x * x + 1)(np.arange(3, dtype="float32")).numpy()
+    array([1., 2., 5.], dtype=float32)
+    """
+
+    def masks(structure: Any) -> list[Any]:
+        return [getattr(leaf, "_keras_mask", None) for leaf in tree.flatten(structure)]
+
+    def masked(structure: Any, given: list[Any]) -> Any:
+        return tree.pack_sequence_as(structure, map(with_mask, tree.flatten(structure), given))
+
+    @functools.wraps(function)
+    def traced(*arguments: Any) -> Any:
+        *args, kwargs, given = arguments
+        args, kwargs = masked((args, kwargs), given)
+        result = function(*args, **kwargs)
+        return result, masks(result)
+
+    compiled = Function(traced, batched)
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        leaves = tree.flatten((args, kwargs))
+        if current.trace or current.tapes or any(isinstance(leaf, KerasTensor) for leaf in leaves):
+            args, kwargs = tree.map_structure(lambda x: as_tensor(x) if is_array(x) else x, (args, kwargs))
+            return function(*args, **kwargs)
+        stacks = compiled.steps(1, *args, kwargs, masks((args, kwargs)))
+        return masked(*tree.map_structure(lambda stack: Tensor.of(stack[0, ...]), stacks))
+
+    return run

@@ -1,0 +1,232 @@
+"""Lowering: a kernel for each stored value, with the values that are not stored written into it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from lamella.core import primitives as p
+from lamella.core.compiler.fusion import stored_values
+from lamella.core.compiler.kernel import (
+    ROW,
+    Axes,
+    Buffer,
+    Kernel,
+    Loop,
+    Lowered,
+    Place,
+    Statement,
+    dense_strides,
+    loop_axes,
+    moved,
+    reduced,
+    size_of,
+    stride,
+)
+from lamella.core.compiler.merging import drop_unread, in_place, merge
+from lamella.core.device import Array
+from lamella.core.dims import BATCH, Shape, divide_exactly, dot, product, symbol
+from lamella.core.graph.graph import Graph, is_constant
+from lamella.core.graph.rewrites import simplify
+from lamella.core.graph.scan import Item, Scan
+from lamella.core.scalar import Scalar, constant, select, transform
+from lamella.core.tensor import Spec, Tensor
+
+Reader: TypeAlias = Callable[[Shape], Scalar]
+"""Gives a tensor's element at an index."""
+
+
+def lower(graph: Graph, updated: Sequence[int]) -> tuple[Lowered, dict[Buffer, Array]]:
+    """The statements of a graph, and the constants that they read.
+
+    The last outputs of the graph are new values for the inputs at the positions `updated`.
+    """
+    count = len(graph.outputs) - len(updated)
+    inputs = [_external(x.spec) for x in graph.inputs]
+    outputs = [_external(x.spec) for x in graph.outputs[:count]]
+    lowering = _Lowering(itertools.count(), {})
+    targets = {position: place.at for position, place in enumerate(outputs)}
+    updates = {count + position: inputs[index].at for position, index in enumerate(updated)}
+    compute, commit = lowering.graph(graph, [place.at for place in inputs], targets, updates)
+    drop_unread(compute, commit)
+    return Lowered([x.buffer for x in inputs], [x.buffer for x in outputs], compute, commit), lowering.constants
+
+
+def _external(spec: Spec) -> Place:
+    return Place(Buffer(spec.dtype, product(spec.shape), external=True), dense_strides(spec.shape))
+
+
+def _scratch(spec: Spec) -> Place:
+    """New memory, with the batch outermost wherever its axis is, so that a tile of rows is one block."""
+    shape = spec.shape
+    order = sorted(range(len(shape)), key=lambda axis: divide_exactly(shape[axis], BATCH) is None)
+    strides = dense_strides(tuple(shape[axis] for axis in order))
+    return Place(Buffer(spec.dtype, product(shape)), tuple(strides[order.index(axis)] for axis in range(len(shape))))
+
+
+def _map(shape: Shape, target: Reader, source: Reader) -> Kernel:
+    axes, index = loop_axes(shape)
+    return Kernel(axes, {target(index): source(index)})
+
+
+def _at_step(stack: Reader, step: Shape) -> Reader:
+    return lambda index: stack(step + index)
+
+
+class _Lowering:
+    """Lowers one graph. The body of each loop gets its own."""
+
+    def __init__(self, names: Iterator[int], constants: dict[Buffer, Array]) -> None:
+        self.names, self.constants = names, constants
+        self.statements: list[Statement] = []
+        self.readers: dict[Tensor, Reader] = {}
+        self.results: dict[Tensor, list[Place]] = {}
+        self.elements: dict[tuple[int, Shape], Scalar] = {}
+
+    def graph(
+        self, graph: Graph, inputs: list[Reader], targets: dict[int, Reader], updates: dict[int, Reader]
+    ) -> tuple[list[Statement], list[Statement]]:
+        """Statements that write outputs, by position, to `targets`, and those that then write `updates`."""
+        self.readers |= dict(zip(graph.inputs, inputs, strict=True))
+        stored = stored_values(graph, {position: graph.outputs[position].shape for position in updates})
+        for node in graph.nodes:
+            if is_constant(node):
+                self.readers[node] = self.constant(node)
+            elif node in stored:
+                self.store(node)
+        for position, target in targets.items():
+            self.copy(graph.outputs[position], target)
+        assignments = [
+            _map(graph.outputs[i].shape, target, self.reader(graph.outputs[i])) for i, target in updates.items()
+        ]
+        staging, commit = in_place(assignments)
+        return merge(self.statements + staging), commit
+
+    def constant(self, node: Tensor) -> Reader:
+        if node.array.size == 1:
+            return lambda index: constant(node.array.item(), node.dtype)
+        place = _external(node.spec)
+        self.constants[place.buffer] = np.ascontiguousarray(node.array)
+        return place.at
+
+    def reader(self, node: Tensor) -> Reader:
+        return lambda index: self.element(node, index)
+
+    def element(self, node: Tensor, index: Shape) -> Scalar:
+        key = id(node), index
+        if key not in self.elements:
+            self.elements[key] = self.readers[node](index) if node in self.readers else self.compute(node, index)
+        return self.elements[key]
+
+    def compute(self, node: Tensor, index: Shape) -> Scalar:
+        """The expression for one element of a value that has no buffer."""
+        match node.op, node.inputs:
+            case p.Elementwise(scalar=scalar), operands if scalar:
+                return scalar(*(self.element(x, p.broadcast_index(index, x.shape)) for x in operands))
+            case p.Reshape() as op, [x] if op.groups(x) is None:
+                self.readers[node] = self.flattened(x, node.shape)
+                return self.readers[node](index)
+            case p.View() as op, [x]:
+                return self.element(x, op.source(index, x))
+            case p.Iota(), _:
+                return size_of(index[0]).cast(node.dtype)
+            case p.SizeOf(size), _:
+                return size_of(size).cast(node.dtype)
+            case p.Gather(axis), [x, indices]:
+                return self.indirect(self.reader(x), x.shape, axis, indices, index)
+        raise AssertionError(f"{node.op} has no lowering")
+
+    def flattened(self, x: Tensor, shape: Shape) -> Reader:
+        """Reads `x` in another shape. That needs its elements in order, so it may need a copy."""
+        index = tuple(0 if size == 1 else symbol(f"f{axis}") for axis, size in enumerate(x.shape))
+        first, ordered = self.element(x, index), dense_strides(x.shape)
+        start = moved(first, {f"f{axis}": 0 for axis in range(x.ndim)})
+        if first.kind == "load" and not first.args and first.data.offset - start.data.offset == dot(index, ordered):
+            return Place(start.data.buffer, dense_strides(shape), start.data.offset).at
+        buffer = Buffer(x.dtype, product(x.shape))
+        self.copy(x, Place(buffer, ordered).at)
+        return Place(buffer, dense_strides(shape)).at
+
+    def indirect(self, read: Reader, shape: Shape, axis: int, indices: Tensor, index: Shape) -> Scalar:
+        """The element of a tensor of `shape` at `index`, but with `indices` choosing along `axis`."""
+        chosen = self.element(indices, p.broadcast_index(index, indices.shape)).cast("int64")
+        last = size_of(shape[axis] - 1)
+        chosen = select(chosen < 0, 0, select(chosen > last, last, chosen))
+        name = f"j{next(self.names)}"
+
+        def follow(x: Scalar) -> Scalar:
+            if stride(x, name) == 0:
+                return x
+            base, extra = moved(x, {name: 0}), chosen * size_of(stride(x, name))
+            return base + extra if x.kind == "size" else Scalar("load", (sum(base.args, extra),), x.dtype, base.data)
+
+        element = read(p.broadcast_index((*index[:axis], symbol(name), *index[axis + 1 :]), shape))
+        return transform([element], follow)[element]
+
+    def copy(self, x: Tensor, target: Reader) -> None:
+        self.statements.append(_map(x.shape, target, self.reader(x)))
+
+    def store(self, node: Tensor) -> None:
+        """Gives the node a buffer, and adds the statements that fill it."""
+        place, (axes, index) = _scratch(node.spec), loop_axes(node.shape)
+        zeros = _map(node.shape, place.at, lambda _: constant(0, node.dtype))
+        match node.op, node.inputs:
+            case p.Reduce(combine, dropped), [x]:
+                folded, k = loop_axes(tuple(x.shape[axis] for axis in dropped), "k", ROW not in axes)
+                kept, along = iter(index), iter(k)
+                body = self.element(x, tuple(next(along if axis in dropped else kept) for axis in range(x.ndim)))
+                self.fold(axes, place.at(index), folded, body, combine)
+            case p.Product() as op, [a, b]:
+                folded, k = loop_axes(op.summed(a, b), "k", ROW not in axes)
+                left, right = op.sources(index, k, a, b)
+                self.fold(axes, place.at(index), folded, self.element(a, left) * self.element(b, right), p.ADD)
+            case p.Pad() as op, [x]:
+                self.statements.append(zeros)
+                self.copy(x, lambda i: place.at(op.interior(x.shape).source(i, node)))
+            case p.Concatenate(axis) as op, parts:
+                for part, start in zip(parts, op.starts(*parts), strict=False):
+                    self.copy(part, place._replace(offset=start * place.strides[axis]).at)
+            case p.ScatterAdd(axis), [updates, indices]:
+                axes, index = loop_axes(updates.shape)
+                target = self.indirect(place.at, node.shape, axis, indices, index)
+                self.scatter(zeros, axes, target, self.element(updates, index))
+            case p.Check(), [ok, _]:
+                axes, index = loop_axes(ok.shape)
+                self.statements.append(Kernel(axes, checks=[self.element(ok, index)]))
+            case Scan() as op, operands:
+                self.results[node] = self.scan(op, operands)
+            case Item(position), [whole]:
+                place = self.results[whole][position]
+            case _:
+                self.statements.append(Kernel(axes, {place.at(index): self.compute(node, index)}))
+        self.readers[node] = place.at
+
+    def fold(self, axes: Axes, target: Scalar, folded: Axes, body: Scalar, combine: p.Elementwise) -> None:
+        self.statements.append(Kernel(axes, {target: reduced(body.dtype)}, [], folded, body, combine))
+
+    def scatter(self, zeros: Kernel, axes: Axes, target: Scalar, update: Scalar) -> None:
+        # An argument marks the store as one that may collide, even if its axis has a single element.
+        target = Scalar("load", target.args or (size_of(0),), target.dtype, target.data)
+        self.statements += [zeros, Kernel(axes, {target: target + update})]
+
+    def scan(self, op: Scan, operands: Sequence[Tensor]) -> list[Place]:
+        places = [_scratch(spec) for spec in op.results]
+        initial, sliced, captured = op.split(operands)
+        for x, place in zip(initial, places, strict=False):
+            self.copy(x, place.at)
+        for x in sliced + captured:  # any copy that reading them needs is made here, before the loop
+            self.element(x, loop_axes(x.shape)[1])
+
+        counter = f"t{next(self.names)}"
+        step = (op.length - 1 - symbol(counter) if op.reverse else symbol(counter),)
+        inputs: list[Reader] = [place.at for place in places[: op.carries]]
+        inputs += [_at_step(self.reader(x), step) for x in sliced] + [self.reader(x) for x in captured]
+        targets = {i: _at_step(places[i].at, step) for i in range(op.carries, len(places))}
+        body = simplify(Graph(op.body.inputs, op.body.outputs + op.body.inputs[: op.carries], op.body.checks))
+        inner = _Lowering(self.names, self.constants)
+        compute, advance = inner.graph(body, inputs, targets, dict(enumerate(inputs[: op.carries])))
+        self.statements.append(Loop(counter, op.length, compute + advance))
+        return places

@@ -1,0 +1,92 @@
+"""The memory plan: one arena, in which buffers that are never alive together share space."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from lamella.core.compiler.kernel import Buffer, Statement, buffers
+from lamella.core.compiler.stages import CACHE_BYTES, Step, stages_in
+from lamella.core.dims import Size, resolve
+
+LINE = 64
+
+
+@dataclass
+class Plan:
+    """Byte offsets into an arena of `size` bytes, for one set of run-time sizes.
+
+    Each thread has `thread_bytes` of its own from `threads_at`: first its kernels' workspace, then
+    its tile's buffers, whose offsets count from there.
+    """
+
+    offsets: dict[Buffer, int]
+    tiles: dict[str, int]
+    threads_at: int
+    thread_bytes: int
+    size: int
+
+
+def lifetimes(timeline: Iterable[Iterable[Statement]]) -> dict[Buffer, range]:
+    """From the first to the last moment at which each scratch buffer is used."""
+    spans: dict[Buffer, range] = {}
+    for moment, statements in enumerate(timeline):
+        for buffer in buffers(x for statement in statements for x in statement.writes + statement.reads):
+            if not buffer.external:
+                spans[buffer] = range(spans[buffer].start if buffer in spans else moment, moment + 1)
+    return spans
+
+
+def pack(spans: Mapping[Buffer, range], sizes: Mapping[str, int], start: int = 0) -> tuple[dict[Buffer, int], int]:
+    """Gives each buffer, in order of first use, the first gap that fits. Returns the offsets and their end."""
+    offsets: dict[Buffer, int] = {}
+    alive: list[tuple[int, int, int]] = []
+    end = start
+    for buffer, span in spans.items():
+        alive = sorted(block for block in alive if block[2] > span.start)
+        length, at = _in_lines(resolve(buffer.bytes, sizes)), start
+        for begins, ends, _ in alive:
+            if begins - at >= length:
+                break
+            at = ends
+        offsets[buffer], end = at, max(end, at + length)
+        alive.append((at, at + length, span.stop))
+    return offsets, end
+
+
+def _in_lines(size: int) -> int:
+    return -(-size // LINE) * LINE
+
+
+class Planner:
+    """Works out lifetimes once, and then a plan for any sizes."""
+
+    def __init__(self, steps: Sequence[Step], workspaces: Sequence[Size], threads: int) -> None:
+        self.workspaces, self.threads = workspaces, threads
+        self.shared = lifetimes(
+            [x for stage in stages_in([step]) for x in stage.statements + stage.divided] for step in steps
+        )
+        self.tiled: dict[str, tuple[int, dict[Buffer, range]]] = {}
+        for stage in stages_in(steps):
+            if stage.tile:
+                spans, private = lifetimes([x] for x in stage.statements), set(stage.private)
+                self.tiled[stage.tile] = stage.chunks, {x: span for x, span in spans.items() if x in private}
+                self.shared = {x: span for x, span in self.shared.items() if x not in private}
+
+    def plan(self, sizes: Mapping[str, int]) -> Plan:
+        offsets, threads_at = pack(self.shared, sizes)
+        tiles = {name: _tile_rows(name, chunks, spans, sizes) for name, (chunks, spans) in self.tiled.items()}
+        sizes = {**sizes, **tiles}
+        workspace = max(
+            (resolve(size, sizes | {"count": max(tiles.values(), default=0)}) for size in self.workspaces), default=0
+        )
+        thread_bytes = workspace = _in_lines(workspace)
+        for _, spans in self.tiled.values():
+            private, end = pack(spans, sizes, workspace)
+            offsets, thread_bytes = offsets | private, max(thread_bytes, end)
+        return Plan(offsets, tiles, threads_at, thread_bytes, threads_at + thread_bytes * self.threads)
+
+
+def _tile_rows(name: str, chunks: int, spans: Mapping[Buffer, range], sizes: Mapping[str, int]) -> int:
+    """The rows in a tile: as many as stay in cache, evened out over a chunk."""
+    rows = max(-(-sizes["batch"] // chunks), 1)
+    footprint = pack(spans, {**sizes, name: rows})[1]
+    return -(-rows // max(-(-footprint // CACHE_BYTES), 1))

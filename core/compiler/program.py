@@ -1,0 +1,122 @@
+"""One trace of a function, tied to the variables that it reads and assigns."""
+
+import random
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import optree
+
+from lamella.core.compiler.job import Frame, Job, Sizes
+from lamella.core.compiler.watch import is_library
+from lamella.core.convert import as_tensor
+from lamella.core.device import Array, array_module
+from lamella.core.dims import resolve
+from lamella.core.graph.graph import Graph
+from lamella.core.graph.trace import Trace
+from lamella.core.state import Edits, current, using
+from lamella.core.tensor import Spec, Tensor
+
+
+class Program:
+    """Traces `function`, which takes a list of tensors, on placeholders of `specs`."""
+
+    def __init__(self, function: Callable[[list[Tensor]], Any], specs: Sequence[Spec], streamed: int) -> None:
+        trace, arguments = Trace(), [Tensor(*spec) for spec in specs]
+        try:
+            with using(trace=trace, tapes=0):
+                leaves, self.structure = optree.tree_flatten(function(arguments))
+                results = [as_tensor(leaf) for leaf in leaves]
+        finally:
+            Edits.traces += 1
+        for variable in trace.assigned:
+            trace.first_value(variable)
+        self.variables = [(variable, variable in trace.assigned) for variable in trace.initial]
+        self.assumptions = trace.assumptions
+        position = {variable: len(arguments) + index for index, variable in enumerate(trace.initial)}
+        graph = Graph(arguments + list(trace.initial.values()), results + list(trace.assigned.values()), trace.checks)
+        self.job = Job(graph, len(arguments), streamed, tuple(position[variable] for variable in trace.assigned))
+        self._tuned_rows = -1
+        self._idle: list[Frame] = []
+
+    def same_as(self, other: "Program") -> bool:
+        def identity(program: Program) -> tuple[Any, ...]:
+            return repr(program.job), program.structure, program.assumptions, [id(v) for v, _ in program.variables]
+
+        return identity(self) == identity(other)
+
+    def admits(self, sizes: Sizes) -> bool:
+        return all(resolve(size, dict(sizes)) >= 0 for size in self.assumptions)
+
+    def compile(self, sizes: Sizes, cause: str) -> None:
+        """Does nothing if there is code already, unless it was tuned for far fewer rows."""
+        from lamella.core.compiler.build import build  # LLVM loads with the first compile
+
+        if (rows := dict(sizes).get("batch", 0)) > 4 * self._tuned_rows:
+            self._executable, self._idle, self._tuned_rows = build(self.job, sizes, cause), [], rows
+
+    def run(self, arguments: list[Array], sizes: Sizes, steps: int) -> list[Array]:
+        """Each result, stacked over the steps."""
+        idle = self._idle
+        try:
+            frame = idle.pop()
+        except IndexError:
+            frame = self._executable.frame()
+        state = [variable.storage(written) for variable, written in self.variables]
+        passed, stacks = frame(arguments, state, sizes, steps)
+        idle.append(frame)
+        if passed == steps:
+            return stacks
+
+        # Evaluating the failed step raises its error. If rounding lets it pass here, the run goes on.
+        try:
+            values = self.job.graph.evaluate([*self.job.batch(arguments, passed, steps), *state], dict(sizes))
+        except Exception as error:
+            error.steps_done = passed  # type: ignore[attr-defined]
+            raise
+        xp, count = array_module(current.device), len(self.job.results)
+        values = [value.copy() for value in values]
+        for position, value in zip(self.job.updated, values[count:], strict=True):
+            state[position - len(arguments)][...] = value
+        parts = [[stack[:passed] for stack in stacks]] * bool(passed) + [[value[None] for value in values[:count]]]
+        if passed + 1 < steps:
+            rest = [x[(passed + 1) * len(x) // steps :] for x in arguments[: self.job.streamed]]
+            parts.append(self.run(rest + arguments[self.job.streamed :], sizes, steps - passed - 1))
+        return [xp.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def _generators() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
+
+
+def impurity(first: Program, trace_again: Callable[[], Program]) -> str | None:
+    """What the function does that a trace would freeze, if anything."""
+    before = _generators()
+    second = trace_again()
+    if _generators() != before:
+        return f"it draws from Python's or NumPy's global generator at {_drawing_line(trace_again)}"
+    if not second.same_as(first) and not trace_again().same_as(second):
+        return "it computes something else each time it runs, from a counter, a clock or a generator of its own"
+    return None
+
+
+def _drawing_line(run: Callable[[], object]) -> str:
+    before, lines = _generators(), ["an unknown line"]
+
+    def follow(frame: FrameType, event: str, _: object) -> Any:
+        module = frame.f_globals.get("__name__")
+        if is_library(module) or module in sys.stdlib_module_names or _generators() != before:
+            return None
+        lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        return follow
+
+    tracer = sys.gettrace()
+    sys.settrace(follow)
+    try:
+        run()
+    finally:
+        sys.settrace(tracer)
+    return lines[-1]

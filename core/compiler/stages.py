@@ -1,0 +1,226 @@
+"""Stages: what threads may run side by side, and which stretches go through the batch tile by tile.
+
+A kernel with the axis `ROW` can run on any range of rows. Kernels that touch only their own rows
+of each other's buffers share a tiled stage, and a buffer used nowhere else shrinks to one tile. A
+sum over rows becomes one partial sum for each chunk of rows, and a later kernel that adds them up.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from lamella.core.compiler.kernel import (
+    ROW,
+    Address,
+    Buffer,
+    Kernel,
+    Loop,
+    Lowered,
+    Place,
+    Statement,
+    buffers,
+    dense_strides,
+    kernels_in,
+    moved,
+    reduced,
+    stride,
+)
+from lamella.core.dims import Size, product, resolve, symbol
+from lamella.core.dtypes import ITEMSIZE
+from lamella.core.scalar import Scalar, walk
+
+CHUNK, FIRST, COUNT, DONE = map(symbol, ("chunk", "first", "count", "done"))
+"""In a stage: the chunk being run. In a tile: its first row, its rows, and the chunk's rows before it."""
+
+CACHE_BYTES = 256 * 1024
+"""What a thread can count on keeping in its own cache."""
+
+SMALL = 4_000
+"""Cycles below which a kernel is not worth dividing."""
+
+GRAIN = 10_000
+"""The least cycles worth handing to another thread."""
+
+
+@dataclass(eq=False)
+class Stage:
+    """Chunks that may run at once.
+
+    In a plain stage, each chunk takes a share of every `divided` kernel and the first also runs the
+    other statements. In a tiled one, each runs all statements on its rows, `tile` at a time.
+    """
+
+    statements: list[Statement] = field(default_factory=list)
+    divided: list[Kernel] = field(default_factory=list)
+    chunks: int = 1
+    tile: str | None = None
+    private: list[Buffer] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Repeat:
+    """A loop whose body needs several stages."""
+
+    counter: str
+    length: Size
+    body: list[Step]
+
+
+Step: TypeAlias = Stage | Repeat
+
+
+def stages_in(steps: Iterable[Step]) -> Iterator[Stage]:
+    for step in steps:
+        yield from stages_in(step.body) if isinstance(step, Repeat) else [step]
+
+
+def schedule(lowered: Lowered, sizes: Mapping[str, int], threads: int) -> tuple[list[Step], list[Step]]:
+    """The steps that compute and those that commit. Right for any sizes, and fastest near `sizes`."""
+    scheduler = _Scheduler(sizes, threads, lowered.compute)
+    compute, commit = scheduler.steps(lowered.compute), scheduler.steps(lowered.commit)
+    stages = list(stages_in(compute + commit))
+    users = Counter(buffer for stage in stages for buffer in buffers(_accesses(stage.statements + stage.divided)))
+    for index, stage in enumerate(stages):
+        if stage.tile:
+            stage.tile = f"tile{index}"
+            _tile(stage, users)
+    return compute, commit
+
+
+def _accesses(statements: Iterable[Statement]) -> list[Scalar]:
+    return [x for statement in statements for x in statement.reads + statement.writes]
+
+
+def _keeps_to_rows(statements: Iterable[Statement], buffer: Buffer) -> bool:
+    """Whether row `r` of the statements touches only row `r` of the buffer."""
+    return all(stride(x, ROW) == buffer.row for x in _accesses(statements) if x.data.buffer is buffer)
+
+
+class _Scheduler:
+    def __init__(self, sizes: Mapping[str, int], threads: int, statements: list[Statement]) -> None:
+        self.sizes, self.threads = sizes, threads
+        self.partial: set[Statement] = set()
+        # One division of the rows for all stages, so that each thread finds its rows in its cache.
+        tiled = sum(self.cycles(x) for x in statements if self.by_rows(x) or self.sums_rows(x))
+        self.row_chunks = min(self.chunks_for(tiled), max(sizes.get("batch", 1), 1))
+
+    def chunks_for(self, cycles: int) -> int:
+        return max(min(self.threads, cycles // GRAIN), 1)
+
+    def cycles(self, statement: Statement) -> int:
+        """A rough cost."""
+        if isinstance(statement, Loop):
+            return resolve(statement.length, self.sizes) * sum(map(self.cycles, statement.body))
+        points = resolve(product(statement.axes.values()), self.sizes)
+        folded = resolve(product(statement.reduced.values()), self.sizes)
+        body = 1 if statement.factors else len(walk([statement.body])) if statement.body else 0
+        return points * (folded * body + len(walk(statement.results))) // 16
+
+    def by_rows(self, statement: Statement) -> bool:
+        """Whether the statement can run on a tile of rows, and is better off that way."""
+        if isinstance(statement, Loop):
+            written = buffers(statement.writes)
+            return all(map(self.by_rows, statement.body)) and all(_keeps_to_rows([statement], x) for x in written)
+        # Every tile would read all of a large weight. Dividing its columns reads it once.
+        weights = [x.data.buffer for x in statement.factors or () if stride(x, ROW) == 0]
+        large = any(resolve(buffer.bytes, self.sizes) > CACHE_BYTES for buffer in weights)
+        return statement in self.partial or (ROW in statement.independent and not large)
+
+    def sums_rows(self, statement: Statement) -> bool:
+        """Whether it reduces over rows to a result small enough to keep one for each chunk."""
+        if isinstance(statement, Loop) or not statement.body or ROW not in statement.reduced:
+            return False
+        return resolve(product(statement.axes.values()), self.sizes) * ITEMSIZE[statement.body.dtype] <= CACHE_BYTES
+
+    def in_two_parts(self, kernel: Kernel) -> list[Statement]:
+        """A reduction over rows as a partial one for each chunk, and the kernel that finishes it."""
+        assert kernel.body
+        shape, index = tuple(kernel.axes.values()), tuple(map(symbol, kernel.axes))
+        result, strides = reduced(kernel.body.dtype), dense_strides(shape)
+        apart = (product(shape) + 63) // 64 * 64  # no two chunks write to one cache line
+        sums = Buffer(result.dtype, apart * self.row_chunks)
+        own = Place(sums, strides, CHUNK * apart).at(index)
+        each = Place(sums, strides, symbol("k0") * apart).at(index)
+        first = replace(kernel, stores={own: result}, checks=[], resume=DONE)
+        self.partial.add(first)
+        return [first, replace(kernel, reduced={"k0": self.row_chunks}, body=each)]
+
+    def steps(self, statements: list[Statement]) -> list[Step]:
+        """Puts each statement in the earliest stage that it can join. Kinds take turns: plain, tiled, repeat."""
+        statements = [
+            part
+            for x in statements
+            for part in (self.in_two_parts(x) if isinstance(x, Kernel) and self.sums_rows(x) else [x])
+        ]
+        slots: dict[int, list[Statement]] = defaultdict(list)
+        slot_of: dict[Statement, int] = {}
+        small = {x for x in statements if self.cycles(x) < SMALL or (isinstance(x, Kernel) and not x.independent)}
+        for statement, conflicts in _conflicts(statements):
+            kind = 1 if self.by_rows(statement) else 0 if statement in small or isinstance(statement, Kernel) else 2
+            slot = 0
+            for other, buffer in conflicts:
+                pair = statement, other
+                together = _keeps_to_rows(pair, buffer) if kind == 1 else kind == 2 or small.issuperset(pair)
+                slot = max(slot, slot_of[other] + (not together))
+            slot_of[statement] = slot = slot + (kind - slot) % 3
+            slots[slot].append(statement)
+
+        steps: list[Step] = []
+        for slot, members in sorted(slots.items()):
+            if slot % 3 == 0:
+                divided = [x for x in members if isinstance(x, Kernel) and x not in small]
+                cycles = sum(map(self.cycles, divided))
+                # Long work is cut finer than the threads, so that a slow thread takes less of it.
+                chunks = self.chunks_for(cycles) * (
+                    4 if self.threads > 1 and cycles > 100 * GRAIN * self.threads else 1
+                )
+                steps.append(Stage([x for x in members if x in small], divided, chunks))
+            elif slot % 3 == 1:
+                steps.append(Stage(members, chunks=self.row_chunks, tile="tile"))
+            else:
+                steps += [Repeat(x.counter, x.length, self.steps(x.body)) for x in members if isinstance(x, Loop)]
+        return steps
+
+
+def _conflicts(statements: list[Statement]) -> Iterator[tuple[Statement, list[tuple[Statement, Buffer]]]]:
+    """Each statement with the earlier ones that it must follow, and the buffer that says so."""
+    readers: dict[Buffer, list[Statement]] = defaultdict(list)
+    writers: dict[Buffer, list[Statement]] = defaultdict(list)
+    for statement in statements:
+        read, written = buffers(statement.reads), buffers(statement.writes)
+        before = [(other, buffer) for buffer in read + written for other in writers[buffer]]
+        yield statement, before + [(other, buffer) for buffer in written for other in readers[buffer]]
+        for buffer in read:
+            readers[buffer].append(statement)
+        for buffer in written:
+            writers[buffer].append(statement)
+
+
+def _tile(stage: Stage, users: Counter[Buffer]) -> None:
+    """Rewrites a stage's kernels for one tile, whose rows count from 0."""
+    assert stage.tile
+    touching: dict[Buffer, list[Kernel]] = defaultdict(list)
+    for kernel in kernels_in(stage.statements):
+        for buffer in buffers(_accesses([kernel])):
+            touching[buffer].append(kernel)
+    private = {
+        buffer: Buffer(buffer.dtype, symbol(stage.tile) * buffer.row)
+        for buffer, kernels in touching.items()
+        if not buffer.external and users[buffer] == 1 and buffer.row is not None and _keeps_to_rows(kernels, buffer)
+    }
+
+    def relative(x: Scalar) -> Scalar:
+        if x.kind == "load" and x.data.buffer in private:
+            return Scalar("load", x.args, x.dtype, Address(private[x.data.buffer], x.data.offset))
+        return moved(x, {ROW: symbol(ROW) + FIRST})
+
+    def tiled(statement: Statement) -> Statement:
+        if isinstance(statement, Loop):
+            return replace(statement, body=list(map(tiled, statement.body)))
+        name = "axes" if ROW in statement.axes else "reduced"
+        return statement.changed(relative, **{name: getattr(statement, name) | {ROW: COUNT}})
+
+    stage.statements, stage.private = list(map(tiled, stage.statements)), list(private.values())

@@ -1,0 +1,174 @@
+"""Objects whose annotated fields are their constructor, and whose config follows from it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
+from inspect import Parameter
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from lamella.core.errors import ArgumentError, unknown
+from lamella.core.naming import snake_case
+from lamella.core.state import Edits
+
+T = TypeVar("T")
+_MISSING = Parameter.empty
+
+
+@dataclass_transform(eq_default=False)
+class Configurable:
+    """A subclass declares fields as a dataclass does, or writes its own `__init__`.
+
+    Either way the arguments are remembered for `get_config`. Setting an attribute makes compiled
+    code that may have read it stale.
+    """
+
+    _parameters: ClassVar[dict[str, Parameter]] = {}
+
+    def __init_subclass__(cls) -> None:
+        declared = inspect.get_annotations(cls)
+        if "__init__" in vars(cls):  # it takes its own positional arguments
+            cls._parameters = {name: p.replace(kind=p.KEYWORD_ONLY) for name, p in cls._parameters.items()}
+            return
+        own: dict[str, Parameter] = {}
+        kind: Any = Parameter.POSITIONAL_OR_KEYWORD
+        for name, annotation in declared.items():
+            if annotation in (KW_ONLY, "KW_ONLY"):
+                kind = Parameter.KEYWORD_ONLY
+            elif not name.startswith("_") and "ClassVar" not in str(annotation):
+                own[name] = Parameter(name, kind, default=vars(cls).get(name, _MISSING))
+        if own:
+            inherited = cls._parameters
+            cls._parameters = {name: p for name, p in inherited.items() if name not in own} | own
+            cls.__init__ = _constructor(cls, own, inherited)  # type: ignore[method-assign]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        vars(self).update(_arguments=(args, kwargs), _made_at=Edits.traces)
+        return self
+
+    def __init__(self, **unexpected: Any) -> None:
+        for name in unexpected:
+            raise ArgumentError(f"{type(self).__name__}: {unknown('argument', name, self._parameters)}")
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        """Runs once the fields are set."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get(name, _MISSING) is not value:
+            Edits.note(vars(self)["_made_at"])
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _made_at=Edits.traces)
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments that make an object like this one. Fields have their present values."""
+        fields = {name: getattr(self, name) for name in self._parameters}
+        constructor: Any = type(self).__init__
+        if not hasattr(constructor, "from_fields"):
+            signature, (args, kwargs) = inspect.signature(constructor), vars(self)["_arguments"]
+            bound = signature.bind(self, *args, **kwargs)
+            bound.apply_defaults()
+            given: dict[str, Any] = {}
+            for name, value in list(bound.arguments.items())[1:]:
+                match signature.parameters[name].kind:
+                    case Parameter.VAR_KEYWORD:
+                        given |= {key: fields[key] for key in self._always_configured if key in fields} | value
+                    case Parameter.VAR_POSITIONAL if value and type(self).get_config is Configurable.get_config:
+                        raise NotImplementedError(f"{type(self).__name__} takes *{name}, so it must define get_config.")
+                    case Parameter.POSITIONAL_OR_KEYWORD | Parameter.KEYWORD_ONLY:
+                        given[name] = value
+            fields = given
+        return {name: serialize(value) for name, value in fields.items()}
+
+    _always_configured: ClassVar[tuple[str, ...]] = ("name", "trainable", "dtype")
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls(**{name: deserialize(value) for name, value in config.items()})
+
+    def __str__(self) -> str:
+        name = vars(self).get("name")
+        return f"{type(self).__name__} {name!r}" if name else type(self).__name__
+
+    def __repr__(self) -> str:
+        args, kwargs = vars(self)["_arguments"]
+        return f"{type(self).__name__}({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
+
+
+def _constructor(
+    cls: type[Any], own: Mapping[str, Parameter], inherited: Mapping[str, Parameter]
+) -> Callable[..., None]:
+    """Sets the class's own fields, and passes the others up."""
+    positional = [name for name, p in cls._parameters.items() if p.kind is not p.KEYWORD_ONLY]
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if len(args) > len(positional) or any(name in kwargs for name in positional[: len(args)]):
+            raise ArgumentError(
+                f"{type(self).__name__} got {len(args)} arguments by position, but expected each of "
+                f"({', '.join(positional)}) at most once.\nPass the others by name."
+            )
+        kwargs |= dict(zip(positional, args, strict=False))
+        for name, parameter in own.items():
+            if kwargs.setdefault(name, parameter.default) is _MISSING:
+                wrong = [key for key in kwargs if key not in self._parameters]
+                hint = f" {unknown('argument', wrong[0], self._parameters)}" if wrong else ""
+                raise ArgumentError(f"{type(self).__name__} needs the argument {name!r}.{hint}")
+            if name not in inherited:
+                setattr(self, name, kwargs.pop(name))
+        super(cls, self).__init__(**kwargs)
+
+    __init__.from_fields = True  # type: ignore[attr-defined]
+    return __init__
+
+
+_BUILT_IN: dict[str, Any] = {}
+
+
+def serialize(value: Any) -> Any:
+    """Plain data for lamella's own objects. Users' objects and other values stay as they are."""
+    name = getattr(value, "__name__", type(value).__name__)
+    if isinstance(value, Configurable) and _BUILT_IN.get(name) is type(value):
+        return {"class_name": name, "config": value.get_config()}
+    return name if inspect.isfunction(value) and _BUILT_IN.get(name) is value else value
+
+
+def deserialize(value: Any) -> Any:
+    """The object that `serialize` described. Only lamella's own classes are ever made."""
+    if not (isinstance(value, dict) and {"class_name", "config"} <= value.keys()):
+        return value
+    classes = {name: item for name, item in _BUILT_IN.items() if isinstance(item, type)}
+    if value["class_name"] not in classes:
+        raise ValueError(unknown("class", value["class_name"], classes))
+    return classes[value["class_name"]].from_config(value["config"])  # type: ignore[attr-defined]
+
+
+class Registry:
+    """The objects of one kind, such as initializers, that can be asked for by name."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.known: dict[str, Any] = {}
+
+    def add(self, item: T, *aliases: str) -> T:
+        """Registers a class or a function. A class goes by its name in any case, and in snake case."""
+        name: str = item.__name__  # type: ignore[attr-defined]
+        for key in name, *aliases:
+            self.known[key] = item
+        self.known.setdefault(snake_case(name), item)
+        _BUILT_IN.setdefault(name, item)
+        return item
+
+    def get(self, identifier: Any) -> Any:
+        """The object for a name, a config, a class, or the object itself. None stays None."""
+        found = deserialize(identifier)
+        if isinstance(found, str):
+            by_lower_case = {name.lower(): item for name, item in self.known.items()}
+            if (found := self.known.get(found, by_lower_case.get(found.lower()))) is None:
+                raise ValueError(unknown(self.kind, identifier, filter(str.islower, self.known)))
+        if found is not None and not callable(found) and not isinstance(found, Configurable):
+            raise ArgumentError(f"Got {identifier!r} as the {self.kind}, but expected a name, a config or an object.")
+        return found() if isinstance(found, type) else found

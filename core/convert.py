@@ -1,0 +1,92 @@
+"""Turning what users pass into tensors, and choosing the type that operands share."""
+
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lamella.core import primitives as p
+from lamella.core.device import Array, is_array
+from lamella.core.dims import Dim
+from lamella.core.dtypes import INTEGERS, floatx, is_float, limits, promote, standardize_dtype
+from lamella.core.errors import DTypeError
+from lamella.core.operand import Operand
+from lamella.core.tensor import Tensor
+
+TensorLike: TypeAlias = Any
+"""A tensor, a variable, an array, a number, or nested lists of them."""
+
+
+def as_array(x: Any, dtype: str | None = None) -> Array:
+    """Plain data as an array of a supported type, not copied if it is one already."""
+    array = x if is_array(x) else np.asarray(x)
+    if array.dtype.kind not in "biuf":
+        raise DTypeError(
+            f"lamella got a {type(x).__name__} with elements of dtype {array.dtype}, but expected numbers.\n"
+            "Encode text and categories as numbers, and fill in missing values."
+        )
+    if dtype is None:
+        dtype = array.dtype.name
+        if dtype == "float16" or (dtype == "float64" and not hasattr(x, "dtype")):
+            dtype = floatx()
+        elif dtype == "int64" and not hasattr(x, "dtype") and np.all(array == array.astype("int32")):
+            dtype = "int32"
+    return array.astype(standardize_dtype(dtype), copy=False)
+
+
+def as_tensor(x: TensorLike, dtype: Any = None) -> Tensor:
+    """`x` as a tensor. Arrays keep their type; Python numbers become `floatx()` and int32."""
+    dtype = None if dtype is None else standardize_dtype(dtype)
+    if isinstance(x, Tensor):
+        tensor = x
+    elif isinstance(x, Operand):
+        tensor = x.value  # type: ignore[attr-defined]
+    elif isinstance(x, Dim):
+        tensor = p.SizeOf(x, dtype or "int32")()
+    elif isinstance(x, list | tuple) and _holds_tensors(x):
+        tensor = p.Concatenate(0)(*(p.Reshape((1, *item.shape))(item) for item in promoted(*x)))
+    else:
+        tensor = Tensor.of(as_array(x, dtype).copy())
+    return tensor if dtype in (None, tensor.dtype) else p.cast(tensor, dtype)
+
+
+def _holds_tensors(x: Any) -> bool:
+    return any(map(_holds_tensors, x)) if isinstance(x, list | tuple) else isinstance(x, Operand | Dim)
+
+
+def promoted(*operands: TensorLike) -> list[Tensor]:
+    """The operands as tensors of one type.
+
+    Python numbers, and NumPy's floats, take the type of the tensors beside them when they fit it.
+    """
+    tensors = [as_tensor(x) if isinstance(x, Operand) or not isinstance(x, int | float | Dim) else x for x in operands]
+    strong = [
+        tensor.dtype
+        for x, tensor in zip(operands, tensors, strict=True)
+        if isinstance(tensor, Tensor) and (isinstance(x, Operand) or not is_float(tensor.dtype))
+    ]
+    dtype = reduce(promote, strong, "bool")
+    if not any(isinstance(x, Operand) for x in operands) or not is_float(dtype):
+        for x in tensors:
+            if not (dtype in INTEGERS and _fits(x, dtype)) and not (is_float(dtype) and not isinstance(x, Tensor)):
+                dtype = promote(dtype, as_tensor(x).dtype)
+    return [as_tensor(x if is_array(x) else tensor, dtype) for x, tensor in zip(operands, tensors, strict=True)]
+
+
+def _fits(x: Any, dtype: str) -> bool:
+    low, high = limits(dtype)
+    return isinstance(x, int) and low <= x <= high
+
+
+def floating(*operands: TensorLike) -> list[Tensor]:
+    """The operands as tensors of one float type."""
+    return [x if is_float(x.dtype) else p.cast(x, floatx()) for x in promoted(*operands)]
+
+
+def with_mask(x: Any, mask: TensorLike) -> Any:
+    """`x` carrying the mask. Other holders of `x` do not see it."""
+    if not isinstance(x, Tensor) or x._keras_mask is mask:
+        return x
+    alias = p.Alias()(x)
+    alias._keras_logits, alias._keras_mask = x._keras_logits, None if mask is None else as_tensor(mask, "bool")
+    return alias

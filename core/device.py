@@ -1,0 +1,69 @@
+"""Where arrays live: NumPy on the CPU, CuPy on a GPU."""
+
+from contextlib import AbstractContextManager
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lamella.core.errors import unknown
+from lamella.core.state import current, using
+
+Array: TypeAlias = Any
+"""A NumPy or CuPy array."""
+
+ArrayModule: TypeAlias = Any
+"""`numpy` or `cupy`."""
+
+
+@cache
+def array_module(name: str) -> ArrayModule:
+    if name == "cpu":
+        return np
+    if name != "gpu":
+        raise ValueError(unknown("device", name, ["cpu", "gpu"]))
+    try:
+        cupy = import_module("cupy")
+        cupy.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            f"A GPU was asked for, but CuPy cannot reach one: {error}\n"
+            "Install lamella with the extra [cuda12] or [cuda13], or use the device 'cpu'."
+        ) from error
+    return cupy
+
+
+def device(name: str) -> AbstractContextManager[None]:
+    """Runs the block on `"cpu"` or `"gpu"`. Weights move to the device that uses them."""
+    name = name.lower().removesuffix(":0")
+    array_module(name)
+    return using(device=name)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(value, "__cuda_array_interface__")
+
+
+def to_host(array: Array) -> Array:
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
+def to_device(array: Array) -> Array:
+    """The array on the current device, copied only if it is elsewhere."""
+    return to_host(array) if current.device == "cpu" else array_module(current.device).asarray(array)
+
+
+def contiguous(array: Array) -> Array:
+    """The array on the current device, with its elements in order and aligned."""
+    array = to_device(array)
+    return array if array.flags.c_contiguous and getattr(array.flags, "aligned", True) else array.copy()
+
+
+def allocate(shape: tuple[int, ...], dtype: str) -> Array:
+    """Uninitialized memory on the current device that starts on a cache line."""
+    if current.device != "cpu":
+        return array_module(current.device).empty(shape, dtype)
+    size = np.dtype(dtype).itemsize * int(np.prod(shape))
+    raw = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, offset=-raw.ctypes.data % 64)

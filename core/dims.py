@@ -1,0 +1,230 @@
+"""Sizes known only at run time: polynomials over named symbols.
+
+The same arithmetic serves for shapes, strides and the offsets that kernels load from.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn, TypeAlias
+
+from lamella.core.errors import NeedsSize
+from lamella.core.state import current
+
+Terms: TypeAlias = dict[tuple[str, ...], int]
+
+
+class Quotient(str):
+    """A floor division that does not come out even. It is one factor, named by its formula."""
+
+    parts: tuple[Size, Size]
+
+
+class Dim:
+    """A size that is not a constant. Arithmetic that gives a constant gives a plain int.
+
+    Asking for its value raises `NeedsSize`, and the function is traced again with that size fixed.
+    """
+
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+
+    def __add__(self, other: Size) -> Size:
+        if not _is_size(other):
+            return self._refuse(other)
+        total = dict(self.terms)
+        for factors, count in terms(other).items():
+            total[factors] = total.get(factors, 0) + count
+        return _from_terms(total)
+
+    def __mul__(self, other: Size) -> Size:
+        if not _is_size(other):
+            return self._refuse(other)
+        total: Terms = {}
+        for left, a in self.terms.items():
+            for right, b in terms(other).items():
+                factors = tuple(sorted(left + right))
+                total[factors] = total.get(factors, 0) + a * b
+        return _from_terms(total)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        if not _is_size(other):
+            return self._refuse(other)
+        if (exact := divide_exactly(self, other)) is not None:
+            return exact
+        quotient = Quotient(f"(({self})//({other}))")
+        quotient.parts = self, other
+        return symbol(quotient)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Dim) and self.terms == other.terms:
+            return True
+        # The engine compares formulas. A user who compares sizes means their values.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if current.trace and _is_size(other) and not caller.startswith("lamella."):
+            raise NeedsSize(symbols(self, other))
+        return False
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __repr__(self) -> str:
+        return " + ".join(
+            "*".join(factors if count == 1 and factors else (str(count), *factors))
+            for factors, count in sorted(self.terms.items(), reverse=True)
+        )
+
+    def _refuse(self, other: Any = None) -> Size:
+        if hasattr(other, "shape"):
+            return NotImplemented  # type: ignore[no-any-return]  # a tensor takes it from here
+        self._need_value()
+
+    def _need_value(self, *_: object) -> NoReturn:
+        raise NeedsSize(symbols(self))
+
+    __index__ = __int__ = __float__ = __bool__ = _need_value
+    __lt__ = __le__ = __gt__ = __ge__ = _need_value
+    __truediv__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __pow__ = __rpow__ = _refuse
+
+
+Size: TypeAlias = int | Dim
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def symbol(name: str) -> Dim:
+    return Dim({(name,): 1})
+
+
+BATCH = symbol("batch")
+"""The number of rows in a batch: the size along which the compiler tiles."""
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, int | Dim)
+
+
+def _from_terms(parts: Terms) -> Size:
+    parts = {factors: count for factors, count in parts.items() if count}
+    return Dim(parts) if any(parts) else parts.get((), 0)
+
+
+def terms(size: Size) -> Terms:
+    return size.terms if isinstance(size, Dim) else {(): size}
+
+
+def symbols(*sizes: Any) -> set[str]:
+    """The names that the sizes depend on."""
+    names: set[str] = set()
+    for size in sizes:
+        for factors in size.terms if isinstance(size, Dim) else ():
+            for factor in factors:
+                names |= symbols(*factor.parts) if isinstance(factor, Quotient) else {factor}
+    return names
+
+
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+    """The size with the given symbols replaced."""
+    if not isinstance(size, Dim):
+        return size
+    total: Size = 0
+    for factors, count in size.terms.items():
+        term: Size = count
+        for factor in factors:
+            if isinstance(factor, Quotient):
+                term *= substitute(factor.parts[0], values) // substitute(factor.parts[1], values)
+            else:
+                term *= values[factor] if factor in values else symbol(factor)
+        total += term
+    return total
+
+
+def resolve(size: Size, values: Mapping[str, int]) -> int:
+    """The value of a size, given every symbol's."""
+    return int(substitute(size, values))
+
+
+def coefficient(size: Size, name: str) -> Size:
+    """How much `size`, which is linear in the symbol, grows when the symbol grows by one."""
+    return _from_terms(
+        {tuple(f for f in factors if f != name): n for factors, n in terms(size).items() if name in factors}
+    )
+
+
+def divide_exactly(dividend: Size, divisor: Size) -> Size | None:
+    """The quotient if there is no remainder whatever the symbols' values, else None."""
+
+    def leading(size: Size) -> tuple[tuple[str, ...], int]:
+        return max(terms(size).items(), key=lambda term: (len(term[0]), term[0]))
+
+    if divisor == 0:
+        return None
+    divisor_factors, divisor_count = leading(divisor)
+    quotient: Size = 0
+    while dividend != 0:
+        factors, count = leading(dividend)
+        left = list(factors)
+        for factor in divisor_factors:
+            if factor not in left:
+                return None
+            left.remove(factor)
+        if count % divisor_count:
+            return None
+        term = _from_terms({tuple(left): count // divisor_count})
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total *= size
+    return total
+
+
+def dot(left: Iterable[Size], right: Iterable[Size]) -> Size:
+    total: Size = 0
+    for a, b in zip(left, right, strict=True):
+        total += a * b
+    return total
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal. Raises `NeedsSize` if that depends on a symbol."""
+    if a != b and isinstance(a - b, Dim):
+        raise NeedsSize(symbols(a, b))
+    return a == b
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def assume_nonnegative(size: Size) -> bool:
+    """Whether `size >= 0`. A symbolic size is taken to be, and that is checked before each run."""
+    if isinstance(size, Dim):
+        if current.trace and min(size.terms.values()) < 0:
+            current.trace.assumptions.add(size)
+        return True
+    return size >= 0
+
+
+def static(shape: Iterable[Size | None]) -> tuple[Any, ...]:
+    """The shape as Keras writes it, with None for each run-time size."""
+    return tuple(None if isinstance(size, Dim) else size for size in shape)

@@ -1,0 +1,67 @@
+"""Element types, named by strings as in Keras, and how they combine."""
+
+from typing import Any
+
+import numpy as np
+
+from lamella.core.errors import DTypeError
+
+FLOATS = ("float32", "float64")
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+ITEMSIZE = {name: np.dtype(name).itemsize for name in (*FLOATS, *INTEGERS, "bool")}
+
+_NAMES: dict[Any, str] = {
+    **{key: name for name in ITEMSIZE for key in (name, np.dtype(name), np.dtype(name).type)},
+    **{bool: "bool", int: "int32", float: "float32", "int": "int32", "float": "float32"},
+}
+_floatx = "float32"
+
+
+def floatx() -> str:
+    """The default float type."""
+    return _floatx
+
+
+def set_floatx(value: str) -> None:
+    """Sets the default float type, for the layers and tensors made from now on."""
+    global _floatx
+    if value not in FLOATS:
+        raise DTypeError(f"set_floatx got {value!r}, but expected one of {FLOATS}.")
+    _floatx = value
+
+
+def epsilon() -> float:
+    """The small number that keeps logarithms and divisions away from zero."""
+    return 1e-7
+
+
+def standardize_dtype(dtype: Any) -> str:
+    """The name of a type given as a string, a NumPy type or a Python type; None is `floatx()`."""
+    if dtype is None:
+        return _floatx
+    if dtype not in _NAMES:
+        raise DTypeError(
+            f"lamella got the dtype {dtype!s}, but expected one of {', '.join(ITEMSIZE)}.\n"
+            "Convert the data to numbers of one of these types."
+        )
+    return _NAMES[dtype]
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in FLOATS
+
+
+def promote(a: str, b: str) -> str:
+    """The type of a result. Unlike in NumPy, an integer never widens a float."""
+    if a == b:
+        return a
+    if is_float(a) != is_float(b):
+        return a if is_float(a) else b
+    return _NAMES[np.promote_types(a, b)]
+
+
+def limits(dtype: str) -> tuple[float, float]:
+    """The least and the greatest value of a type."""
+    if is_float(dtype):
+        return -np.inf, np.inf
+    return (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -1,0 +1,50 @@
+"""The errors that lamella raises. Each message says who, what it got, what it expected and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ShapeError(ValueError):
+    """A tensor has the wrong shape or number of rows."""
+
+
+class DTypeError(TypeError, ValueError):
+    """A value has a type that cannot be used here."""
+
+
+class OutOfRangeError(IndexError, ValueError):
+    """An index or a label lies outside its range."""
+
+
+class NonFiniteError(FloatingPointError, ValueError):
+    """A loss, a gradient or an input is NaN or infinite."""
+
+
+class ArgumentError(TypeError, ValueError):
+    """An argument is unknown, missing or repeated."""
+
+
+class NeedsValue(Exception):
+    """Python code asked for the value of a tensor that is only being traced."""
+
+
+class NeedsSize(Exception):
+    """Python code asked for a size that is known only at run time."""
+
+    def __init__(self, symbols: Iterable[str]) -> None:
+        self.symbols = set(symbols)
+        super().__init__(f"The size {', '.join(sorted(self.symbols))} is known only at run time.")
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not in a table, with the nearest one that is."""
+    names = sorted(known)
+    nearest = get_close_matches(str(name), names, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"Unknown {kind} {name!r}. {hint}Expected one of: {', '.join(names)}."
+
+
+def require(holds: object, who: object, name: str, value: object, expected: str) -> None:
+    """Refuses an argument unless `holds`."""
+    if not holds:
+        raise ValueError(f"{who} got {name}={value!r}, but expected {expected}.")

@@ -1,0 +1,1 @@
+"""Graphs of primitives: tracing, gradients, loops and rewrites."""

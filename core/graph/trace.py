@@ -1,0 +1,41 @@
+"""The record kept while a function runs on tensors that have no values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from lamella.core.dims import Size
+from lamella.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from lamella.core.variable import Variable
+
+
+@dataclass(eq=False)
+class Trace:
+    """What the function did besides computing its result.
+
+    Attributes:
+        initial: A placeholder for each variable's value before the function runs.
+        assigned: Each assigned variable's latest value.
+        assumptions: Run-time sizes that were taken to be at least 0.
+    """
+
+    initial: dict[Variable, Tensor] = field(default_factory=dict)
+    assigned: dict[Variable, Tensor] = field(default_factory=dict)
+    checks: list[Tensor] = field(default_factory=list)
+    assumptions: set[Size] = field(default_factory=set)
+    in_loop: bool = False
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.assigned[variable] if variable in self.assigned else self.first_value(variable)
+
+    def first_value(self, variable: Variable) -> Tensor:
+        if variable not in self.initial:
+            self.initial[variable] = Tensor(variable.shape, variable.dtype)
+        return self.initial[variable]
+
+    def nested(self) -> Trace:
+        """The trace of a loop's body, which sees this one's variables and keeps its effects apart."""
+        return Trace(self.initial, dict(self.assigned), [], self.assumptions, in_loop=True)

@@ -1,0 +1,137 @@
+"""Element-by-element functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lamella.core import primitives as p
+from lamella.core.convert import TensorLike, as_tensor, floating, promoted
+from lamella.core.dtypes import is_float
+from lamella.core.graph.symbolic import deferrable
+from lamella.core.tensor import Tensor
+
+
+def _lift(
+    name: str, formula: Callable[..., Any], convert: Callable[..., list[Tensor]] = promoted, arity: int = 1
+) -> Callable[..., Tensor]:
+    """The public function `name`: it brings its operands to one type, then applies `formula`."""
+
+    def unary(x: TensorLike) -> Any:
+        return formula(*convert(x))
+
+    def binary(x1: TensorLike, x2: TensorLike) -> Any:
+        return formula(*convert(x1, x2))
+
+    function: Callable[..., Tensor] = unary if arity == 1 else binary
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`{name}`, element by element."
+    return deferrable(function)
+
+
+def _numbers(*operands: TensorLike) -> list[Tensor]:
+    return [p.cast(x, "int32") if x.dtype == "bool" else x for x in promoted(*operands)]
+
+
+def _truths(*operands: TensorLike) -> list[Tensor]:
+    return [as_tensor(x, "bool") for x in operands]
+
+
+def _or_logically(arithmetic: p.Elementwise, logical: p.Elementwise) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: (logical if a.dtype == "bool" else arithmetic)(a, b)
+
+
+def _rounding(formula: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: formula(x) if is_float(x.dtype) else x
+
+
+add = _lift("add", _or_logically(p.ADD, p.OR), arity=2)
+multiply = _lift("multiply", _or_logically(p.MULTIPLY, p.AND), arity=2)
+subtract = _lift("subtract", p.SUBTRACT, arity=2)
+divide = true_divide = _lift("divide", p.DIVIDE, floating, 2)
+divide_no_nan = _lift("divide_no_nan", lambda a, b: p.only(b != 0, a / where(b == 0, 1, b)), floating, 2)
+floor_divide = _lift("floor_divide", p.FLOOR_DIVIDE, _numbers, 2)
+mod = _lift("mod", p.MOD, _numbers, 2)
+maximum = _lift("maximum", p.MAXIMUM, arity=2)
+minimum = _lift("minimum", p.MINIMUM, arity=2)
+
+negative = _lift("negative", p.NEGATIVE)
+absolute = abs = _lift("absolute", p.ABSOLUTE, _numbers)
+sign = _lift("sign", lambda x: where(x != x, stop_gradient(x), cast(x > 0, x.dtype) - cast(x < 0, x.dtype)), _numbers)
+square = _lift("square", lambda x: x * x, _numbers)
+floor = _lift("floor", _rounding(p.FLOOR))
+ceil = _lift("ceil", _rounding(lambda x: -p.FLOOR(-x)))
+reciprocal = _lift("reciprocal", lambda x: 1 / x, floating)
+sqrt = _lift("sqrt", p.SQRT, floating)
+rsqrt = _lift("rsqrt", lambda x: 1 / p.SQRT(x), floating)
+exp = _lift("exp", p.EXP, floating)
+expm1 = _lift("expm1", p.EXPM1, floating)
+log = _lift("log", p.LOG, floating)
+log1p = _lift("log1p", p.LOG1P, floating)
+tanh = _lift("tanh", p.TANH, floating)
+erf = _lift("erf", p.ERF, floating)
+sin = _lift("sin", p.SIN, floating)
+cos = _lift("cos", p.COS, floating)
+
+equal = _lift("equal", p.EQUAL, arity=2)
+not_equal = _lift("not_equal", lambda a, b: p.INVERT(p.EQUAL(a, b)), arity=2)
+less = _lift("less", p.LESS, arity=2)
+less_equal = _lift("less_equal", p.LESS_EQUAL, arity=2)
+greater = _lift("greater", lambda a, b: p.LESS(b, a), arity=2)
+greater_equal = _lift("greater_equal", lambda a, b: p.LESS_EQUAL(b, a), arity=2)
+isnan = _lift("isnan", lambda x: x != x)
+isinf = _lift("isinf", lambda x: p.ABSOLUTE(x) == np.inf, floating)
+isfinite = _lift("isfinite", lambda x: p.ABSOLUTE(x) < np.inf, floating)
+
+logical_and = _lift("logical_and", p.AND, _truths, 2)
+logical_or = _lift("logical_or", p.OR, _truths, 2)
+logical_xor = _lift("logical_xor", p.XOR, _truths, 2)
+logical_not = _lift("logical_not", p.INVERT, _truths)
+bitwise_and = _lift("bitwise_and", p.AND, arity=2)
+bitwise_or = _lift("bitwise_or", p.OR, arity=2)
+bitwise_xor = _lift("bitwise_xor", p.XOR, arity=2)
+bitwise_invert = _lift("bitwise_invert", p.INVERT)
+
+
+@deferrable
+def power(x1: TensorLike, x2: TensorLike) -> Tensor:
+    """`x1 ** x2`. Squares and cubes are multiplied out."""
+    base, exponent = _numbers(x1, x2)
+    if isinstance(x2, int | float) and x2 in (2, 3):
+        return p.MULTIPLY(base, base if x2 == 2 else base * base)
+    return p.POWER(base, exponent)
+
+
+@deferrable
+def round(x: TensorLike, decimals: int = 0) -> Tensor:
+    """Rounds to `decimals` places, halves to even."""
+    x = as_tensor(x)
+    if decimals >= 0 and not is_float(x.dtype):
+        return x
+    return cast(p.RINT(x * 10.0**decimals) / 10.0**decimals, x.dtype)
+
+
+@deferrable
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> Tensor:
+    """`x1` where the condition holds, else `x2`."""
+    return p.WHERE(as_tensor(condition, "bool"), *promoted(x1, x2))
+
+
+@deferrable
+def clip(x: TensorLike, x_min: TensorLike, x_max: TensorLike) -> Tensor:
+    """`x` held between two bounds, either of which may be None."""
+    x = as_tensor(x)
+    x = x if x_min is None else maximum(x, x_min)
+    return x if x_max is None else minimum(x, x_max)
+
+
+@deferrable
+def cast(x: TensorLike, dtype: Any) -> Tensor:
+    """`x` with another element type."""
+    return as_tensor(x, dtype)
+
+
+@deferrable
+def stop_gradient(variable: TensorLike) -> Tensor:
+    """The same value, through which no gradient passes."""
+    return p.Marker()(as_tensor(variable))

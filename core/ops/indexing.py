@@ -1,0 +1,154 @@
+"""Functions that pick, or make room around, parts of a tensor."""
+
+import builtins
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lamella.core import primitives as p
+from lamella.core.convert import TensorLike, as_tensor
+from lamella.core.dims import Dim, Size, assume_nonnegative, product
+from lamella.core.dtypes import INTEGERS, ITEMSIZE, is_float
+from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
+from lamella.core.graph.symbolic import deferrable
+from lamella.core.ops.arithmetic import floor, where
+from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_shape, as_size, moveaxis, ravel, reshape
+from lamella.core.tensor import Tensor
+
+
+def check_range(values: Tensor, count: Size, who: str, fix: str, wrap: bool = False) -> None:
+    """Raises unless every value is a whole number below `count`, and at least 0 (with `wrap`, `-count`)."""
+    low = -count if wrap else 0
+    valid = (values >= low) & (values < count)
+    if is_float(values.dtype):
+        valid &= values == floor(values)
+    span = f"from {low} to {count - 1}" if isinstance(count, int) else "within the axis"
+    p.check(valid, values, lambda value: OutOfRangeError(f"{who} {value}, but expected a whole number {span}.\n{fix}"))
+
+
+def _checked_indices(indices: TensorLike, count: Size) -> Tensor:
+    indices = as_tensor(indices)
+    if indices.dtype not in INTEGERS:
+        raise DTypeError(f"take got indices of dtype {indices.dtype}, but expected integers.\nCast them to int32.")
+    indices = p.cast(indices, "int32" if ITEMSIZE[indices.dtype] < 4 or indices.dtype == "int32" else "int64")
+    check_range(indices, count, "take got the index", "Clip the indices, or make the axis longer.", wrap=True)
+    return where(indices < 0, indices + count, indices)
+
+
+@deferrable
+def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
+    """For each position of `indices`, the element of `x` that it names along `axis`."""
+    x = ravel(as_tensor(x)) if axis is None else as_tensor(x)
+    axis = as_axis(axis or 0, x.ndim)
+    return p.Gather(axis)(x, _checked_indices(indices, x.shape[axis]))
+
+
+@deferrable
+def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
+    """The slices of `x` along `axis` that `indices` name. Negative ones count from the end."""
+    x = ravel(as_tensor(x)) if axis is None else as_tensor(x)
+    axis = as_axis(axis or 0, x.ndim)
+    return gather(x, _checked_indices(indices, x.shape[axis]), axis)
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take`, for indices known to be in range."""
+    before, after, extra = x.shape[:axis], x.shape[axis + 1 :], max(indices.ndim - 1, 0)
+    spaced = reshape(x, (*before, *[1] * extra, *x.shape[axis:]))
+    aligned = reshape(indices, (*[1] * axis, *(indices.shape or (1,)), *[1] * len(after)))
+    return reshape(p.Gather(axis + extra)(spaced, aligned), (*before, *indices.shape, *after))
+
+
+def _position(index: Size, size: Size) -> Size:
+    """An index counted from the start. A symbolic one is assumed to have the sign that it seems to."""
+    negative = max(index.terms.values()) < 0 if isinstance(index, Dim) else index < 0
+    assume_nonnegative(-1 - index if negative else index)
+    return index + size if negative else index
+
+
+def _span(key: builtins.slice, size: Size) -> tuple[Size, int, Size]:
+    """The start, step and length of a slice."""
+    bounds = [None if bound is None else as_size(bound) for bound in (key.start, key.stop)]
+    step = 1 if key.step is None else int(key.step)
+    if step < 0 and bounds == [None, None]:
+        return size - 1, step, (size - step - 1) // -step
+    if step > 0 and any(isinstance(x, Dim) for x in (size, *bounds)):
+        start = 0 if bounds[0] is None else _position(bounds[0], size)
+        stop = size if bounds[1] is None else _position(bounds[1], size)
+        if all(map(assume_nonnegative, (start, stop - start, size - stop))):
+            return start, step, (stop - start + step - 1) // step
+    chosen = range(int(size))[key]
+    return chosen.start if chosen else 0, step, len(chosen)
+
+
+@deferrable
+def get_item(x: TensorLike, key: Any) -> Tensor:
+    """`x[key]`, with integers, slices, None, `...` and one tensor of indices."""
+    x, keys = as_tensor(x), list(key) if isinstance(key, tuple) else [key]
+    named = sum(k is not None and k is not ... for k in keys)
+    if named > x.ndim:
+        raise OutOfRangeError(f"A tensor of shape {x.shape} got {named} indices, but expected at most {x.ndim}.")
+    rest = next((i for i, k in enumerate(keys) if k is ...), len(keys))
+    picks = [i for i, k in enumerate(keys) if not (k is None or k is ... or isinstance(k, builtins.slice))]
+    keys[rest : rest + 1] = [builtins.slice(None)] * (x.ndim - named)
+
+    spans: list[tuple[Size, int, Size]] = []
+    shape: list[Size] = []
+    tensors: dict[int, Any] = {}
+    for k in keys:
+        if k is None:
+            shape.append(1)
+        elif isinstance(k, int | np.integer | Dim):
+            size = x.shape[len(spans)]
+            start = _position(as_size(k), size)
+            if not (assume_nonnegative(start) and assume_nonnegative(size - 1 - start)):
+                raise OutOfRangeError(f"Index {k} is out of range for axis {len(spans)} of shape {x.shape}.")
+            spans.append((start, 1, 1))
+        else:
+            if not isinstance(k, builtins.slice):
+                tensors[len(shape)], k = as_tensor(k), builtins.slice(None)
+            spans.append(_span(k, x.shape[len(spans)]))
+            shape.append(spans[-1][2])
+    result = reshape(p.Slice(*zip(*spans, strict=True))(x) if spans else x, shape)
+    if len(tensors) > 1 or any(indices.dtype == "bool" for indices in tensors.values()):
+        raise DTypeError("Indexing takes at most one tensor, of integers.\nUse `ops.take_along_axis` or `ops.where`.")
+    for axis, indices in tensors.items():
+        result = take(result, indices, axis)
+        if picks[-1] - picks[0] >= len(picks):  # as in NumPy, picks that are apart put the new axes first
+            result = moveaxis(result, range(axis, axis + indices.ndim), range(indices.ndim))
+    return result
+
+
+@deferrable
+def slice(inputs: TensorLike, start_indices: Any, shape: Any) -> Tensor:
+    """The block of `shape` that begins at `start_indices`. A size of -1 reaches to the end."""
+    x, starts = as_tensor(inputs), as_shape(start_indices)
+    require(len(starts) == len(as_shape(shape)) == x.ndim, "slice", "shape", shape, f"{x.ndim} starts and sizes")
+    room = [size - start for size, start in zip(x.shape, starts, strict=True)]
+    sizes = tuple(left if size == -1 else size for size, left in zip(as_shape(shape), room, strict=True))
+    if not all(map(assume_nonnegative, (*starts, *sizes, *(a - b for a, b in zip(room, sizes, strict=True))))):
+        raise OutOfRangeError(f"slice got a block of {sizes} at {starts}, which does not fit in shape {x.shape}.")
+    return p.Slice(starts, (1,) * x.ndim, sizes)(x)
+
+
+@deferrable
+def flip(x: TensorLike, axis: Axes = None) -> Tensor:
+    x = as_tensor(x)
+    axes = as_axes(axis, x.ndim)
+    return get_item(x, tuple(builtins.slice(None, None, -1 if a in axes else 1) for a in range(x.ndim)))
+
+
+@deferrable
+def pad(x: TensorLike, pad_width: Any, mode: str = "constant", constant_values: TensorLike = None) -> Tensor:
+    """Surrounds `x` with a constant. `pad_width` is one `(before, after)` for each axis, or one for all."""
+    x = as_tensor(x)
+    require(mode == "constant", "pad", "mode", mode, "'constant'")
+    widths: Sequence[Any] = np.broadcast_to(np.array(pad_width, dtype=object), (x.ndim, 2)).tolist()
+    if not all(assume_nonnegative(as_size(width)) for pair in widths for width in pair):
+        raise ShapeError(f"pad got pad_width={pad_width}, but expected no negative width.")
+    shape = as_shape([before + size + after for (before, after), size in zip(widths, x.shape, strict=True)])
+    place = p.Pad(as_shape([before for before, _ in widths]), (1,) * x.ndim, shape)
+    if constant_values is None or product(shape) == 0:
+        return place(x)
+    return where(place(p.Broadcast(x.shape)(as_tensor(True))), place(x), as_tensor(constant_values, x.dtype))

@@ -1,0 +1,108 @@
+"""Functions that combine or order the elements along axes."""
+
+from collections.abc import Callable
+
+from lamella.core import primitives as p
+from lamella.core.convert import TensorLike, as_tensor, floating
+from lamella.core.dims import product
+from lamella.core.dtypes import ITEMSIZE
+from lamella.core.graph.symbolic import deferrable
+from lamella.core.ops.arithmetic import exp, isfinite, log, sqrt, square, stop_gradient, where
+from lamella.core.ops.shapes import Axes, as_axes, as_axis, expand_dims, ravel, reshape
+from lamella.core.tensor import Tensor
+
+
+def _reduction(name: str, combine: p.Elementwise, prepare: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    def function(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        x = prepare(as_tensor(x))
+        axes = tuple(sorted(as_axes(axis, x.ndim)))
+        result = p.Reduce(combine, axes)(x)
+        return expand_dims(result, axes) if keepdims else result
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`{name}` over the given axes, or over all. With `keepdims`, they remain with size 1."
+    return deferrable(function)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return p.cast(x, "int32") if ITEMSIZE[x.dtype] < 4 else x
+
+
+sum = _reduction("sum", p.ADD, _widened)
+prod = _reduction("prod", p.MULTIPLY, _widened)
+max = amax = _reduction("max", p.MAXIMUM, as_tensor)
+min = amin = _reduction("min", p.MINIMUM, as_tensor)
+all = _reduction("all", p.AND, lambda x: p.cast(x, "bool"))
+any = _reduction("any", p.OR, lambda x: p.cast(x, "bool"))
+
+
+@deferrable
+def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    (x,) = floating(x)
+    return p.DIVIDE(sum(x, axis, keepdims), as_tensor(product(x.shape[a] for a in as_axes(axis, x.ndim)), x.dtype))
+
+
+@deferrable
+def var(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x = as_tensor(x)
+    return mean(square(x - mean(x, axis, keepdims=True)), axis, keepdims)
+
+
+@deferrable
+def std(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sqrt(var(as_tensor(x), axis, keepdims))
+
+
+@deferrable
+def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    (x,) = floating(x)
+    peak = stop_gradient(max(x, axis, keepdims=True))
+    shift = where(isfinite(peak), peak, 0)
+    total = log(sum(exp(x - shift), axis, keepdims))
+    return p.ADD(total, reshape(shift, total.shape))
+
+
+def _position_of(extreme: Callable[..., Tensor], x: TensorLike, axis: int | None, keepdims: bool) -> Tensor:
+    x = as_tensor(x)
+    if axis is None:
+        return reshape(_position_of(extreme, ravel(x), 0, False), (1,) * x.ndim if keepdims else ())
+    axis = as_axis(axis, x.ndim)
+    positions = reshape(p.Iota(x.shape[axis], "int32")(), (x.shape[axis], *[1] * (x.ndim - axis - 1)))
+    return min(where((x == extreme(x, axis, keepdims=True)) | (x != x), positions, 2**31 - 1), axis, keepdims)
+
+
+@deferrable
+def argmax(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first greatest value, or of the first NaN."""
+    return _position_of(max, x, axis, keepdims)
+
+
+@deferrable
+def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first least value, or of the first NaN."""
+    return _position_of(min, x, axis, keepdims)
+
+
+def _along(x: TensorLike, axis: int | None) -> tuple[Tensor, int]:
+    x = as_tensor(x)
+    return (ravel(x), 0) if axis is None else (x, as_axis(axis, x.ndim))
+
+
+@deferrable
+def cumsum(x: TensorLike, axis: int | None = None, dtype: str | None = None) -> Tensor:
+    x, axis = _along(x, axis)
+    return p.CumulativeSum(axis)(as_tensor(x, dtype) if dtype else _widened(x))
+
+
+@deferrable
+def argsort(x: TensorLike, axis: int | None = -1) -> Tensor:
+    """The indices that sort `x`, equal values in their first order."""
+    x, axis = _along(x, axis)
+    return p.Argsort(axis)(x)
+
+
+@deferrable
+def sort(x: TensorLike, axis: int | None = -1) -> Tensor:
+    x, axis = _along(x, axis)
+    return x if x.shape[axis] == 0 else p.Gather(axis)(x, p.Argsort(axis)(x))

@@ -1,0 +1,99 @@
+"""Primitives that make indices or follow them."""
+
+from dataclasses import dataclass
+
+from lamella.core.device import Array, ArrayModule
+from lamella.core.dims import Shape, Size, assume_nonnegative
+from lamella.core.errors import ShapeError
+from lamella.core.primitives.elementwise import broadcast_shapes
+from lamella.core.tensor import Grads, Op, Spec, Tensor
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """0, 1, ..., size - 1."""
+
+    size: Size
+    dtype: str
+
+    def infer(self) -> Spec:
+        return Spec((self.size,), self.dtype)
+
+    def evaluate(self, xp: ArrayModule) -> Array:
+        return xp.arange(self.size).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class SizeOf(Op):
+    """A run-time size as a scalar."""
+
+    size: Size
+    dtype: str
+
+    def infer(self) -> Spec:
+        return Spec((), self.dtype)
+
+    def evaluate(self, xp: ArrayModule) -> Array:
+        return xp.asarray(self.size).astype(self.dtype)
+
+
+def _along(xp: ArrayModule, shape: tuple[int, ...], indices: Array, axis: int) -> tuple[Array, ...]:
+    """The NumPy key that follows `indices` along `axis`."""
+    key = list(xp.ix_(*map(xp.arange, shape)))
+    key[axis] = xp.clip(indices.astype("int64"), 0, shape[axis] - 1)
+    return tuple(key)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """`x` at `indices` along `axis`; the other axes of the two broadcast.
+
+    Indices are clamped, so no memory is ever at risk. `ops` checks their range beside it.
+    """
+
+    axis: int
+
+    def infer(self, x: Tensor, indices: Tensor) -> Spec:
+        if x.ndim != indices.ndim or not assume_nonnegative(x.shape[self.axis] - 1):
+            raise ShapeError(
+                f"take got shape {x.shape} and indices of shape {indices.shape}, "
+                f"but expected equal ranks and at least one value along axis {self.axis}."
+            )
+        others = (*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :])
+        return Spec(broadcast_shapes("take_along_axis", others, indices.shape), x.dtype)
+
+    def evaluate(self, xp: ArrayModule, x: Array, indices: Array) -> Array:
+        return x[_along(xp, x.shape, indices, self.axis)]
+
+    def gradient(self, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor) -> Grads:
+        return ScatterAdd(self.axis, x.shape)(dy, indices), None
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Op):
+    """Zeros of `shape`, with each update added where `Gather` would have read it."""
+
+    axis: int
+    shape: Shape
+
+    def infer(self, updates: Tensor, indices: Tensor) -> Spec:
+        return Spec(self.shape, updates.dtype)
+
+    def evaluate(self, xp: ArrayModule, updates: Array, indices: Array) -> Array:
+        result = xp.zeros(self.shape, updates.dtype)
+        xp.add.at(result, _along(xp, result.shape, indices, self.axis), updates)
+        return result
+
+    def gradient(self, dy: Tensor, y: Tensor, updates: Tensor, indices: Tensor) -> Grads:
+        return Gather(self.axis)(dy, indices), None
+
+
+@dataclass(frozen=True)
+class Argsort(Op):
+    axis: int
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, "int32")
+
+    def evaluate(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.argsort(x, self.axis, kind="stable").astype("int32")

@@ -1,0 +1,133 @@
+"""Sums of products: the general matrix product, and convolution."""
+
+import math
+from dataclasses import dataclass
+from itertools import product as grid
+
+from lamella.core.device import Array, ArrayModule
+from lamella.core.dims import Shape, assume_nonnegative, same, same_shape
+from lamella.core.errors import ShapeError
+from lamella.core.primitives.movement import Pad, Slice, Transpose
+from lamella.core.tensor import Grads, Op, Spec, Tensor
+
+
+class Product(Op):
+    """`y[index] = sum over k of a[...] * b[...]`, where both indices are affine in `index` and `k`."""
+
+    def summed(self, a: Tensor, b: Tensor) -> Shape:
+        """The extents of `k`."""
+        raise NotImplementedError
+
+    def sources(self, index: Shape, k: Shape, a: Tensor, b: Tensor) -> tuple[Shape, Shape]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Contract(Product):
+    """`(*batch, *m, *k)` times `(*batch, *k, *n)` gives `(*batch, *m, *n)`. The fields count axes."""
+
+    batch: int
+    inner: int
+
+    def summed(self, a: Tensor, b: Tensor) -> Shape:
+        return a.shape[a.ndim - self.inner :]
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        shared = (*a.shape[: self.batch], *self.summed(a, b))
+        if not same_shape(shared, b.shape[: len(shared)]):
+            raise ShapeError(
+                f"matmul got shapes {a.shape} and {b.shape}, but expected the second to begin with {shared}.\n"
+                "Transpose or reshape one of them."
+            )
+        return Spec(a.shape[: a.ndim - self.inner] + b.shape[len(shared) :], a.dtype)
+
+    def evaluate(self, xp: ArrayModule, a: Array, b: Array) -> Array:
+        split = a.ndim - self.inner
+        batch, m, k, n = (
+            a.shape[: self.batch],
+            a.shape[self.batch : split],
+            a.shape[split:],
+            b.shape[self.batch + self.inner :],
+        )
+        a = a.reshape(*batch, math.prod(m), math.prod(k))
+        return xp.matmul(a, b.reshape(*batch, math.prod(k), math.prod(n))).reshape(batch + m + n)
+
+    def gradient(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Grads:
+        m, n = a.ndim - self.batch - self.inner, b.ndim - self.batch - self.inner
+        return (
+            lambda: Contract(self.batch, n)(dy, self._swap(b, self.inner)),
+            lambda: Contract(self.batch, m)(self._swap(a, m), dy),
+        )
+
+    def _swap(self, x: Tensor, count: int) -> Tensor:
+        """Moves the `count` axes that follow the batch to the end."""
+        split = self.batch + count
+        return Transpose((*range(self.batch), *range(split, x.ndim), *range(self.batch, split)))(x)
+
+    def sources(self, index: Shape, k: Shape, a: Tensor, b: Tensor) -> tuple[Shape, Shape]:
+        split = a.ndim - self.inner
+        return index[:split] + k, index[: self.batch] + k + index[split:]
+
+
+@dataclass(frozen=True)
+class Convolve(Product):
+    """Unpadded: `(rows, *space, groups, in)` by `(*window, groups, in, out)` gives `(rows, *space, groups, out)`."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+
+    def summed(self, x: Tensor, kernel: Tensor) -> Shape:
+        return (*kernel.shape[:-3], kernel.shape[-2])
+
+    def _reach(self, window: Shape) -> Shape:
+        """How far a window extends past its first element."""
+        return tuple((size - 1) * dilation for size, dilation in zip(window, self.dilations, strict=True))
+
+    def _space(self, x: Shape, kernel: Shape) -> Shape:
+        slack = [size - 1 - reach for size, reach in zip(x[1:-2], self._reach(kernel[:-3]), strict=True)]
+        if not all(map(assume_nonnegative, slack)) or not same(x[-1], kernel[-2]):
+            raise ShapeError(
+                f"conv got an input of size {x[1:-2]} with {x[-1]} channels a group, but expected at least one "
+                f"window of {kernel[:-3]} with {kernel[-2]}.\nPad the input, or change the kernel."
+            )
+        return tuple(size // stride + 1 for size, stride in zip(slack, self.strides, strict=True))
+
+    def infer(self, x: Tensor, kernel: Tensor) -> Spec:
+        return Spec((x.shape[0], *self._space(x.shape, kernel.shape), x.shape[-2], kernel.shape[-1]), x.dtype)
+
+    def evaluate(self, xp: ArrayModule, x: Array, kernel: Array) -> Array:
+        space = self._space(x.shape, kernel.shape)
+        y = xp.zeros((len(x), *space, x.shape[-2], kernel.shape[-1]), x.dtype)
+        for tap in grid(*map(range, kernel.shape[:-3])):
+            starts = tuple(t * dilation for t, dilation in zip(tap, self.dilations, strict=True))
+            patch = x[(slice(None), *Slice(starts, self.strides, space).key())]
+            y += xp.einsum("...gi,gio->...go", patch, kernel[tap], optimize=True)
+        return y
+
+    def gradient(self, dy: Tensor, y: Tensor, x: Tensor, kernel: Tensor) -> Grads:
+        return lambda: self._input_gradient(dy, x, kernel), lambda: self._kernel_gradient(dy, x, kernel)
+
+    def _input_gradient(self, dy: Tensor, x: Tensor, kernel: Tensor) -> Tensor:
+        """Spreads `dy` out by the strides, and convolves it with the mirrored kernel."""
+        rank, reach = len(self.strides), self._reach(kernel.shape[:-3])
+        space = (size + extra for size, extra in zip(x.shape[1:-2], reach, strict=True))
+        spread = Pad((0, *reach, 0, 0), (1, *self.strides, 1, 1), (dy.shape[0], *space, *dy.shape[-2:]))(dy)
+        mirrored = Transpose((*range(rank + 1), rank + 2, rank + 1))(kernel[(slice(None, None, -1),) * rank])
+        return Convolve((1,) * rank, self.dilations)(spread, mirrored)
+
+    def _kernel_gradient(self, dy: Tensor, x: Tensor, kernel: Tensor) -> Tensor:
+        """The same convolution with `dy` as its kernel: rows and channels trade places."""
+        rank = len(self.strides)
+        rows_last = Transpose((rank + 2, *range(1, rank + 2), 0))
+        rows_inside = Transpose((*range(1, rank + 2), 0, rank + 2))
+        swapped = Convolve(self.dilations, self.strides)
+        needed = (
+            a + b + 1 for a, b in zip(self._reach(kernel.shape[:-3]), swapped._reach(dy.shape[1:-2]), strict=True)
+        )
+        used = Slice((0,) * x.ndim, (1,) * x.ndim, (x.shape[0], *needed, *x.shape[-2:]))(x)
+        return rows_inside(swapped(rows_last(used), rows_inside(dy)))
+
+    def sources(self, index: Shape, k: Shape, x: Tensor, kernel: Tensor) -> tuple[Shape, Shape]:
+        (row, *space, group, out), (*tap, channel) = index, k
+        at = (i * s + t * d for i, s, t, d in zip(space, self.strides, tap, self.dilations, strict=True))
+        return (row, *at, group, channel), (*tap, group, channel, out)

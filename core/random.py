@@ -1,0 +1,121 @@
+"""Random numbers as a function of a seed, a counter and each element's position.
+
+So eager and compiled code, any device and any number of threads all draw the same values.
+"""
+
+import math
+import random as python_random
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lamella.core import ops
+from lamella.core import primitives as p
+from lamella.core.convert import TensorLike, as_tensor
+from lamella.core.dims import Shape, product
+from lamella.core.dtypes import is_float, standardize_dtype
+from lamella.core.errors import DTypeError, require
+from lamella.core.graph.symbolic import deferrable
+from lamella.core.tensor import Tensor
+from lamella.core.variable import Variable
+
+
+def new_seed() -> int:
+    """A seed from Python's generator, so that `set_random_seed` and `random.seed` fix it."""
+    return python_random.getrandbits(31)
+
+
+class SeedGenerator:
+    """A seed whose counter advances with each draw, inside compiled code too."""
+
+    def __init__(self, seed: int | None = None, name: str | None = None) -> None:
+        first = _state(new_seed() if seed is None else seed)
+        self.state = Variable(first, trainable=False, name=name or "seed_generator_state")
+
+    def next(self) -> Tensor:
+        state = self.state.value
+        self.state.assign(state + np.array([0, 1], "uint32"))
+        return state
+
+
+def _state(seed: int) -> Any:
+    require(isinstance(seed, int | np.integer), "A random draw", "seed", seed, "an integer or a SeedGenerator")
+    return np.array([int(seed) % 2**32, (int(seed) >> 32) % 2**32], "uint32")
+
+
+Seed: TypeAlias = int | SeedGenerator | None
+_global = SeedGenerator(python_random.SystemRandom().getrandbits(31))
+
+
+def set_random_seed(seed: int) -> None:
+    """Seeds lamella, Python's `random` and NumPy's global generator."""
+    require(isinstance(seed, int | np.integer), "set_random_seed", "seed", seed, "an integer")
+    python_random.seed(int(seed))
+    np.random.seed(seed % 2**32)
+    _global.state.assign(_state(new_seed()))
+
+
+def _words(shape: Shape, seed: Seed, count: int) -> list[Tensor]:
+    """`count` independent tensors of 32 random bits. A row's values do not depend on the number of rows."""
+    seed = _global if seed is None else seed
+    key = seed.next() if isinstance(seed, SeedGenerator) else as_tensor(_state(seed))
+    rows, *rest = shape or (1,)
+    row = ops.reshape(p.Iota(rows, "uint32")(), (rows, *[1] * len(rest)))
+    place = ops.reshape(p.Iota(product(rest), "uint32")(), rest)
+    return [ops.reshape(p.THREEFRY(key[0], key[1], row * count + word, place), shape) for word in range(count)]
+
+
+def _unit(shape: Any, dtype: Any, seed: Seed, count: int = 1) -> list[Tensor]:
+    """`count` tensors uniform on [0, 1), with every bit of the type's precision random."""
+    dtype = standardize_dtype(dtype)
+    if not is_float(dtype):
+        raise DTypeError(f"A random draw got dtype {dtype}, but expected a float type.\nUse `randint` for integers.")
+
+    def top(word: Tensor, bits: int) -> Any:
+        return ops.cast(ops.cast(word // 2 ** (32 - bits), "int32"), dtype) * 2.0**-bits
+
+    if dtype == "float32":
+        return [top(word, 24) for word in _words(ops.as_shape(shape), seed, count)]
+    words = _words(ops.as_shape(shape), seed, 2 * count)
+    return [top(high, 26) + top(low, 27) * 2.0**-26 for high, low in zip(words[::2], words[1::2], strict=True)]
+
+
+def uniform(
+    shape: Any, minval: TensorLike = 0.0, maxval: TensorLike = 1.0, dtype: Any = None, seed: Seed = None
+) -> Tensor:
+    """Uniform from `minval` to `maxval`. An integer seed gives the same values on every call."""
+    return ops.add(minval, _unit(shape, dtype, seed)[0] * (maxval - minval))
+
+
+def normal(
+    shape: Any, mean: TensorLike = 0.0, stddev: TensorLike = 1.0, dtype: Any = None, seed: Seed = None
+) -> Tensor:
+    """Normally distributed, by the Box-Muller transform."""
+    radius, turn = _unit(shape, dtype, seed, 2)
+    angle = (turn - 0.5) * math.pi
+    sine: Any = 1.0  # its series converges quickly on this range, and compiles where `sin` does not
+    for order in range(13 if angle.dtype == "float32" else 21, 1, -2):
+        sine = 1 - sine * angle * angle * (1 / (order * (order - 1)))
+    return ops.add(mean, stddev * ops.sqrt(-2 * ops.log(1 - radius)) * angle * sine)
+
+
+def randint(shape: Any, minval: TensorLike, maxval: TensorLike, dtype: Any = "int32", seed: Seed = None) -> Tensor:
+    """Integers from `minval` up to, and not including, `maxval`."""
+    span = ops.cast(maxval, "int64") - ops.cast(minval, "int64")
+    p.check(span > 0, span, lambda size: ValueError(f"randint got maxval - minval = {size}, but expected at least 1."))
+    return ops.cast(ops.cast(_unit(shape, "float64", seed)[0] * span, "int64") + minval, dtype)
+
+
+@deferrable
+def dropout(inputs: TensorLike, rate: TensorLike, noise_shape: Any = None, seed: Seed = None) -> Tensor:
+    """Zeroes each element with probability `rate`, and scales the rest to keep the mean.
+
+    `noise_shape` shares a draw along its axes of size 1; None in it stands for the input's size.
+    """
+    x = as_tensor(inputs)
+    if isinstance(rate, int | float):
+        require(0 <= rate <= 1, "dropout", "rate", rate, "a number from 0 to 1")
+    wanted = x.shape if noise_shape is None else tuple(noise_shape)
+    shape = tuple(x.shape[axis - len(wanted)] if size is None else size for axis, size in enumerate(wanted))
+    kept = ops.broadcast_to(_unit(shape, "float32", seed)[0] >= rate, x.shape)
+    return ops.where(kept, x * ops.divide_no_nan(ops.cast(1, x.dtype), 1 - rate), 0)

@@ -1,0 +1,47 @@
+"""What the current thread is in the middle of: a trace, a tape, a transaction, a device."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lamella.core.graph.trace import Trace
+    from lamella.core.variable import Variable
+
+
+class State(threading.local):
+    trace: Trace | None = None
+    tapes = 0
+    journal: dict[Variable, Any] | None = None
+    device = os.environ.get("LAMELLA_DEVICE", "cpu")
+
+
+current = State()
+
+
+@contextmanager
+def using(**settings: Any) -> Iterator[None]:
+    """Changes fields of `current` for the length of a block."""
+    before = {name: getattr(current, name) for name in settings}
+    vars(current).update(settings)
+    try:
+        yield
+    finally:
+        vars(current).update(before)
+
+
+class Edits:
+    """Counts changes to the objects that traces read, so that a stale trace is noticed at once."""
+
+    count = 0
+    traces = 0
+
+    @staticmethod
+    def note(made_at: int = -1) -> None:
+        """`made_at` is what `traces` was when the object was made: if it still is, no trace has read it."""
+        if current.trace is None and made_at != Edits.traces:
+            Edits.count += 1

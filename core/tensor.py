@@ -1,0 +1,120 @@
+"""The one immutable tensor, which is also a node of the graph, and the base of the primitives."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from lamella.core.device import Array, ArrayModule, array_module, to_device, to_host
+from lamella.core.dims import Dim, Shape, resolve
+from lamella.core.dtypes import standardize_dtype
+from lamella.core.errors import NeedsValue
+from lamella.core.operand import Concrete
+from lamella.core.state import current
+
+clock = itertools.count()
+"""Numbers tensors as they are made, so that a tape knows which were made while it was open."""
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: str
+
+
+class Tensor(Concrete):
+    """An n-dimensional array that never changes.
+
+    Eagerly it holds its `array`. In a trace it has none, and holds the `op` and the `inputs` that
+    will compute it. Under a gradient tape it holds both.
+    """
+
+    __slots__ = ("_keras_logits", "_keras_mask", "array", "born", "dtype", "inputs", "op", "shape")
+    __match_args__ = ("op", "inputs")
+
+    def __init__(
+        self, shape: Shape, dtype: str, array: Array = None, op: Op | None = None, inputs: Sequence[Tensor] = ()
+    ) -> None:
+        self.shape, self.dtype, self.array, self.op, self.inputs = shape, dtype, array, op, tuple(inputs)
+        self.born = next(clock)
+        self._keras_mask: Tensor | None = None
+        self._keras_logits: tuple[str, Tensor] | None = None
+
+    @classmethod
+    def of(cls, array: Array) -> Tensor:
+        """Wraps an array that nobody will write to."""
+        return cls(array.shape, standardize_dtype(array.dtype), array)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    def numpy(self) -> Array:
+        """A copy of the values, on the host."""
+        if self.array is None:
+            raise NeedsValue("A traced tensor has no value. Use `ops` on it, or set LAMELLA_EAGER=1.")
+        return np.array(to_host(self.array), order="C")
+
+    def __repr__(self) -> str:
+        values = "traced" if self.array is None else np.array2string(self.numpy(), separator=", ")
+        return f"Tensor({values}, shape={self.shape}, dtype={self.dtype})"
+
+
+Grads: TypeAlias = Sequence[Tensor | Callable[[], Tensor] | None]
+"""One entry per input: None for no gradient, and a function for one worth computing only if wanted."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """A primitive. Its fields are its static arguments; calling it on tensors applies it."""
+
+    def infer(self, *inputs: Any) -> Spec:
+        """The result's shape and dtype. Raises if the inputs do not fit."""
+        raise NotImplementedError
+
+    def evaluate(self, xp: ArrayModule, *arrays: Any) -> Array:
+        """The result, computed with NumPy or CuPy."""
+        raise NotImplementedError
+
+    def gradient(self, dy: Any, y: Tensor, *inputs: Any) -> Grads:
+        """The inputs' gradients, from the result `y` and its gradient `dy`."""
+        return [None] * len(inputs)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        shape, dtype = self.infer(*inputs)
+        tracing = current.trace is not None
+        if all(x.array is not None for x in inputs) and not (tracing and self._is_symbolic()):
+            array = self.run(*(x.array for x in inputs))
+        elif tracing:
+            array = None
+        else:
+            raise NeedsValue("A traced tensor was kept after its trace. Return it, or assign it to a Variable.")
+        return Tensor(shape, dtype, array, self, inputs) if tracing or current.tapes else Tensor(shape, dtype, array)
+
+    def run(self, *arrays: Array) -> Array:
+        xp = array_module(current.device)
+        with np.errstate(all="ignore"):
+            result = self.evaluate(xp, *map(to_device, arrays))
+        return np.asarray(result) if isinstance(result, np.generic) else result
+
+    def sized(self, sizes: Mapping[str, int]) -> Self:
+        """This primitive with each run-time size replaced by its value."""
+
+        def fix(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(fix, value))
+            return resolve(value, sizes) if isinstance(value, Dim) else value
+
+        if not self._is_symbolic():
+            return self
+        return replace(self, **{name: fix(value) for name, value in vars(self).items()})
+
+    def _is_symbolic(self) -> bool:
+        return any(
+            isinstance(item, Dim)
+            for value in vars(self).values()
+            for item in (value if isinstance(value, tuple) else (value,))
+        )

@@ -1,0 +1,39 @@
+"""Nested lists, tuples and dicts of tensors. Dicts go in key order, and None holds nothing."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+import optree
+
+Node = TypeVar("Node", bound=Hashable)
+
+
+def flatten(structure: Any) -> list[Any]:
+    """The leaves, in order."""
+    return optree.tree_leaves(structure)
+
+
+def map_structure(function: Callable[..., Any], *structures: Any) -> Any:
+    """The structure with `function` applied to the matching leaves of `structures`."""
+    return optree.tree_map(function, *structures)
+
+
+def pack_sequence_as(structure: Any, leaves: Iterable[Any]) -> Any:
+    """The inverse of `flatten`."""
+    return optree.tree_structure(structure).unflatten(leaves)
+
+
+def topological(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """Everything that `roots` reach, each after its children. Depth is not limited by recursion."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Any, Any]] = [(None, iter(roots))]
+    while stack:
+        for child in stack[-1][1]:
+            if child not in seen:
+                seen.add(child)
+                stack.append((child, iter(children(child))))
+                break
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]

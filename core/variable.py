@@ -1,0 +1,150 @@
+"""Variables: the only state, read as tensors and changed by assignment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from lamella.core import primitives as p
+from lamella.core.convert import TensorLike, as_tensor
+from lamella.core.device import Array, allocate, to_device
+from lamella.core.dims import same_shape
+from lamella.core.dtypes import floatx, is_float, standardize_dtype
+from lamella.core.errors import ShapeError
+from lamella.core.naming import auto_name
+from lamella.core.operand import Concrete
+from lamella.core.state import Edits, current, using
+from lamella.core.tensor import Tensor
+
+
+class Variable(Concrete):
+    """A tensor whose value can be assigned. In a trace, an assignment is an output of the graph.
+
+    Args:
+        initializer: The first value, or a function of `(shape, dtype)` that makes it.
+        shape: Needed with a function.
+        dtype: Defaults to the value's, with `floatx()` for any float.
+        trainable: Whether optimizers update it.
+
+    >>> total = Variable([1.0, 2.0])
+    >>> total.assign_add([1.0, 1.0]).numpy()
+    array([2., 3.], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        initializer: TensorLike,
+        shape: Any = None,
+        dtype: Any = None,
+        trainable: bool = True,
+        name: str | None = None,
+    ) -> None:
+        self.name = self.path = name or auto_name("variable")
+        if callable(initializer):
+            if shape is None or None in tuple(shape):
+                raise ShapeError(f"Variable {self.name!r} got shape={shape}, but expected every size to be known.")
+            shape = tuple(map(int, shape))
+            with using(trace=None, tapes=0):
+                initializer = initializer(shape, dtype=standardize_dtype(dtype))
+        first = as_tensor(initializer, dtype)
+        self.shape = first.shape if shape is None else tuple(shape)
+        self.dtype = floatx() if dtype is None and is_float(first.dtype) else first.dtype
+        self._trainable = self.made_trainable = bool(trainable)
+        self.regularizer: Callable[[Any], Tensor] | None = None
+        self.constraint: Callable[[Any], Tensor] | None = None
+        self._replace(self._checked(first).numpy())
+
+    @property
+    def trainable(self) -> bool:
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self._trainable = bool(value)
+        Edits.note()
+
+    @property
+    def value(self) -> Tensor:
+        """The value now. Later assignments do not change the tensor."""
+        value = current.trace.read(self) if current.trace else Tensor.of(self._lend())
+        return p.Read(self)(value) if current.trace or current.tapes else value
+
+    def numpy(self) -> Array:
+        return (self.value if current.trace else Tensor.of(self._storage)).numpy()
+
+    def assign(self, value: TensorLike) -> Variable:
+        tensor = self._checked(value)
+        if current.trace:
+            current.trace.assigned[self] = tensor
+            return self
+        self._note_in_journal()
+        self._replace(tensor.numpy() if tensor.array is None else tensor.array)
+        return self
+
+    def assign_add(self, value: TensorLike) -> Variable:
+        return self.assign(self + value)
+
+    def assign_sub(self, value: TensorLike) -> Variable:
+        return self.assign(self - value)
+
+    def storage(self, writable: bool = False) -> Array:
+        """The array itself, on the current device. It is copied before a write if tensors share it."""
+        if writable:
+            self._note_in_journal()
+        if (writable and self._lent) or self._device != current.device:
+            self._replace(self._storage)
+        return self._storage
+
+    def _checked(self, value: TensorLike) -> Tensor:
+        tensor = as_tensor(value, self.dtype)
+        if not same_shape(tensor.shape, self.shape):
+            raise ShapeError(
+                f"Variable {self.path!r} got a value of shape {tensor.shape}, but expected {self.shape}.\n"
+                "Reshape the value: a variable's shape never changes."
+            )
+        return tensor
+
+    def _note_in_journal(self) -> None:
+        if current.journal is not None and self not in current.journal:
+            current.journal[self] = self._lend()
+
+    def _lend(self) -> Array:
+        storage = self.storage()
+        self._lent = True
+        return storage
+
+    def _replace(self, array: Array) -> None:
+        storage = allocate(self.shape, self.dtype)
+        storage[...] = to_device(array)
+        self._storage, self._device = storage, current.device
+        self._lent = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_storage": self.numpy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._replace(np.asarray(self._storage))
+
+    def __repr__(self) -> str:
+        return f"<Variable path={self.path}, shape={self.shape}, dtype={self.dtype}>"
+
+
+@contextmanager
+def transaction(keep: bool = True) -> Iterator[None]:
+    """Undoes the block's assignments if it raises, Ctrl-C included. Without `keep`, it always does."""
+    outer, kept = current.journal, False
+    journal: dict[Variable, Array] = {}
+    try:
+        with using(journal=journal):
+            yield
+        kept = keep
+    finally:
+        if not kept:
+            for variable, storage in journal.items():
+                variable._storage, variable._lent = storage, True
+        elif outer is not None:
+            outer.update(journal | outer)
