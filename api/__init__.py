@@ -1,4 +1,72 @@
-__version__ = "0.1.0"
-from lamella.core import ops
+"""Keras-style layers and models on a compiled tensor engine."""
+
+from lamella import (
+    activations,
+    backend,
+    callbacks,
+    config,
+    constraints,
+    errors,
+    initializers,
+    layers,
+    losses,
+    metrics,
+    models,
+    ops,
+    optimizers,
+    random,
+    regularizers,
+    tree,
+    utils,
+)
 from lamella.core.compiler.function import jit
-from lamella.core.graph.autodiff import *
+from lamella.core.device import device
+from lamella.core.graph.autodiff import GradientTape, custom_gradient, grad, value_and_grad
+from lamella.core.graph.numeric import check_gradients
+from lamella.core.graph.symbolic import KerasTensor
+from lamella.core.tensor import Tensor
+from lamella.core.variable import Variable
+from lamella.layers import Input, Layer
+from lamella.models import Model, Sequential
+from lamella.models.metrics import Metric
+from lamella.optim.losses import Loss
+from lamella.optim.optimizer import Optimizer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GradientTape",
+    "Input",
+    "KerasTensor",
+    "Layer",
+    "Loss",
+    "Metric",
+    "Model",
+    "Optimizer",
+    "Sequential",
+    "Tensor",
+    "Variable",
+    "activations",
+    "backend",
+    "callbacks",
+    "check_gradients",
+    "config",
+    "constraints",
+    "custom_gradient",
+    "device",
+    "errors",
+    "grad",
+    "initializers",
+    "jit",
+    "layers",
+    "losses",
+    "metrics",
+    "models",
+    "ops",
+    "optimizers",
+    "random",
+    "regularizers",
+    "tree",
+    "utils",
+    "value_and_grad",
+]

@@ -41,6 +41,10 @@ def device(name: str) -> AbstractContextManager[None]:
     return using(device=name)
 
 
+def backend() -> str:
+    return "lamella"
+
+
 def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or hasattr(value, "__cuda_array_interface__")
 

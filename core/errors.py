@@ -24,6 +24,14 @@ class ArgumentError(TypeError, ValueError):
     """An argument is unknown, missing or repeated."""
 
 
+class DamagedFileError(OSError, ValueError):
+    """A file is not what was saved, or not a weights file at all."""
+
+
+class EagerWarning(UserWarning):
+    """A function could not be compiled, and runs one operation at a time."""
+
+
 class NeedsValue(Exception):
     """Python code asked for the value of a tensor that is only being traced."""
 

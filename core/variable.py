@@ -34,6 +34,9 @@ class Variable(Concrete):
     array([2., 3.], dtype=float32)
     """
 
+    made = 0
+    """How many there have been."""
+
     def __init__(
         self,
         initializer: TensorLike,
@@ -42,6 +45,7 @@ class Variable(Concrete):
         trainable: bool = True,
         name: str | None = None,
     ) -> None:
+        Variable.made += 1
         self.name = self.path = name or auto_name("variable")
         if callable(initializer):
             if shape is None or None in tuple(shape):

@@ -1,0 +1,6 @@
+"""Models: layers that can be trained, evaluated and saved."""
+
+from lamella.models.model import Model
+from lamella.models.sequential import Sequential
+
+__all__ = ["Model", "Sequential"]

@@ -20,18 +20,14 @@ from lamella.core.convert import as_array, as_tensor, with_mask
 from lamella.core.device import Array, array_module, contiguous, is_array, to_device
 from lamella.core.dims import Size, symbol
 from lamella.core.dtypes import standardize_dtype
-from lamella.core.errors import NeedsSize, NeedsValue, ShapeError
+from lamella.core.errors import EagerWarning, NeedsSize, NeedsValue, ShapeError
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.state import current
 from lamella.core.tensor import Spec, Tensor
-from lamella.core.variable import transaction
+from lamella.core.variable import Variable, transaction
 
 MAX_PROGRAMS = 32
 MAX_SHAPES = 1024
-
-
-class EagerWarning(UserWarning):
-    """A function could not be compiled, and runs one operation at a time."""
 
 
 @dataclass
@@ -190,13 +186,14 @@ class Function:
         """The program for these specs. If a new trace equals the last one, its code and memory are kept."""
         if key in self._fresh and key in self._programs:
             return self._programs[key]
-        program, old = trace(), self._programs.pop(key, None)
+        made, program, old = Variable.made, trace(), self._programs.pop(key, None)
+        if Variable.made != made:  # it built something, and may take another path from now on
+            program = trace()
         if old and program.same_as(old):
             old.job, program = program.job, old  # the new checks name today's layers
         elif Watch(self.function).sees_user_code:
             if reason := impurity(program, trace):
                 raise NeedsValue(reason, None)
-            program = trace()
         self._programs[key] = program
         self._fresh.add(key)
         if len(self._programs) > MAX_PROGRAMS:

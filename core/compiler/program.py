@@ -98,7 +98,7 @@ def impurity(first: Program, trace_again: Callable[[], Program]) -> str | None:
     second = trace_again()
     if _generators() != before:
         return f"it draws from Python's or NumPy's global generator at {_drawing_line(trace_again)}"
-    if not second.same_as(first) and not trace_again().same_as(second):
+    if not second.same_as(first):
         return "it computes something else each time it runs, from a counter, a clock or a generator of its own"
     return None
 

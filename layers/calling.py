@@ -1,0 +1,103 @@
+"""What surrounds a layer's `call`: the training flag, masks, and the losses added on the way."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import optree
+
+from lamella.core import tree
+from lamella.core.convert import as_tensor, with_mask
+from lamella.core.device import is_array
+from lamella.core.dims import static
+from lamella.core.dtypes import is_float
+from lamella.core.state import current
+from lamella.core.tensor import Tensor
+
+
+class Scope(threading.local):
+    """The layer calls in progress on this thread."""
+
+    depth = 0
+    training: Any = None
+
+    def __init__(self) -> None:
+        self._eager_losses: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
+        self._traced_losses: WeakKeyDictionary[Any, WeakKeyDictionary[Any, list[Tensor]]] = WeakKeyDictionary()
+
+    @property
+    def losses(self) -> WeakKeyDictionary[Any, list[Tensor]]:
+        """What each layer passed to `add_loss`. A trace has its own, which goes away with it."""
+        return (
+            self._traced_losses.setdefault(current.trace, WeakKeyDictionary()) if current.trace else self._eager_losses
+        )
+
+    @contextmanager
+    def entering(self, training: Any) -> Iterator[None]:
+        before = self.training
+        self.depth, self.training = self.depth + 1, training
+        try:
+            yield
+        finally:
+            self.depth, self.training = self.depth - 1, before
+
+
+scope = Scope()
+
+
+@lru_cache(1024)
+def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """A method's parameters after `self`."""
+    return dict(list(inspect.signature(function).parameters.items())[1:])
+
+
+def by_name(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments given to a method, under their parameters' names."""
+    names = [name for name, p in parameters(call).items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def is_numbers(value: Any) -> bool:
+    """Whether it is a plain nested list of numbers, which stands for one array."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float)
+
+
+def as_tensors(value: Any, float_type: str | None) -> Any:
+    """Each array in a structure as a tensor, with floats in `float_type`. Masks stay on."""
+
+    def convert(x: Any) -> Any:
+        if hasattr(x, "to_numpy"):
+            x = x.to_numpy(float_type or "float32")
+        if not (is_array(x) or hasattr(x, "__array__") and getattr(x, "ndim", 0) or isinstance(x, Tensor)):
+            return x
+        tensor = as_tensor(x)
+        cast = as_tensor(tensor, float_type) if float_type and is_float(tensor.dtype) else tensor
+        return with_mask(cast, tensor._keras_mask)
+
+    return tree.map_structure(convert, value)
+
+
+def shapes_of(value: Any) -> Any:
+    return tree.map_structure(lambda x: static(x.shape) if hasattr(x, "shape") else None, value)
+
+
+def masks_of(value: Any) -> Any:
+    """The masks of a structure of tensors, or None if it has none."""
+    masks = tree.map_structure(lambda x: getattr(x, "_keras_mask", None), value)
+    return masks if tree.flatten(masks) else None
+
+
+def with_masks(value: Any, masks: Any) -> Any:
+    """The structure with each of `masks`, in order, on its tensor."""
+    leaves = tree.flatten(value)
+    given = optree.tree_leaves(masks, none_is_leaf=True)
+    attached = [x if mask is None else with_mask(x, mask) for x, mask in zip(leaves, given, strict=False)]
+    return tree.pack_sequence_as(value, attached + leaves[len(attached) :])

@@ -1,0 +1,307 @@
+"""The base of all layers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+from lamella.core import tree
+from lamella.core.convert import TensorLike, as_tensor
+from lamella.core.device import Array
+from lamella.core.dtypes import is_float, standardize_dtype
+from lamella.core.errors import DTypeError, NeedsValue, OutOfRangeError, ShapeError, require
+from lamella.core.graph.symbolic import Call, KerasTensor, infer, record
+from lamella.core.holder import Holder, assign_all
+from lamella.core.naming import auto_name
+from lamella.core.random import SeedGenerator
+from lamella.core.state import current, using
+from lamella.core.tensor import Tensor
+from lamella.core.variable import Variable
+from lamella.layers import activations, constraints, initializers, regularizers
+from lamella.layers.calling import as_tensors, by_name, is_numbers, masks_of, parameters, scope, shapes_of, with_masks
+
+_LOOKUPS: dict[str, Callable[[Any], Any]] = {
+    "activation": activations.get,
+    "initializer": initializers.get,
+    "regularizer": regularizers.get,
+    "constraint": constraints.get,
+}
+
+
+def _marks_built(build: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(build)
+    def wrapper(self: Layer, *args: Any, **kwargs: Any) -> None:
+        with using(trace=None, tapes=0):  # weights are real even when first needed in a trace
+            build(self, *args, **kwargs)
+        self.built = True
+
+    return wrapper
+
+
+class Layer(Holder):
+    """A computation and its weights. Subclasses create weights in `build`, and compute in `call`.
+
+    Weights and layers in attributes are tracked. `call` gets `training` and `mask` if it names them.
+
+    Args:
+        dtype: The type of the weights. Float inputs are cast to it, unless `autocast` is off.
+        activity_regularizer: A penalty on the output, averaged over the batch.
+        input_shape: For the first layer of a `Sequential`, in place of an `Input`.
+
+    >>> class Scale(Layer):
+    ...     start: float = 1.0
+    ...
+    ...     def build(self, input_shape):
+    ...         self.gain = self.add_weight(input_shape[-1:], initializers.Constant(self.start))
+    ...
+    ...     def call(self, x):
+    ...         return x * self.gain
+    >>> Scale(2.0)([[1.0, 2.0]]).numpy()
+    array([[2., 4.]], dtype=float32)
+    """
+
+    _: KW_ONLY
+    name: Any = None
+    trainable: bool = True
+    dtype: Any = None
+    autocast: bool = True
+    activity_regularizer: regularizers.RegularizerLike = None
+    input_shape: Any = None
+
+    built = False
+    supports_masking = False
+    _untracked = ("_arguments", "_calls")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "build" in vars(cls):
+            cls.build = _marks_built(cls.build)  # type: ignore[method-assign]
+        if "compute_mask" in vars(cls) and "supports_masking" not in vars(cls):
+            cls.supports_masking = True
+
+    def __post_init__(self) -> None:
+        self.name = self.name or auto_name(type(self).__name__)
+        require(
+            isinstance(self.name, str) and "/" not in self.name,
+            type(self).__name__,
+            "name",
+            self.name,
+            "a string without '/'",
+        )
+        self.dtype = standardize_dtype(self.dtype)
+        self._calls: list[Call] = []
+        for field in self._parameters:
+            if (lookup := _LOOKUPS.get(field.rpartition("_")[2])) and field in vars(self):
+                setattr(self, field, lookup(getattr(self, field)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "trainable" and "_calls" in vars(self):
+            for variable in self._own_variables():
+                variable.trainable = value and variable.made_trainable
+            for layer in self._parts(Layer):
+                layer.trainable = value
+
+    # For subclasses
+
+    def build(self, input_shape: Any) -> None:
+        """Creates the weights, before the first call. The batch size, and any other that varies, may be None."""
+        self.built = True
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{self} must define `call`.")
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        """The output's mask. It is asked for only if `supports_masking` is set."""
+        return previous_mask
+
+    def add_weight(
+        self,
+        shape: Sequence[int] | None = None,
+        initializer: initializers.InitializerLike = None,
+        dtype: Any = None,
+        trainable: bool = True,
+        regularizer: regularizers.RegularizerLike = None,
+        constraint: constraints.ConstraintLike = None,
+        name: str | None = None,
+    ) -> Variable:
+        """A new variable of this layer. Floats start Glorot-uniform by default, and other types as zeros."""
+        require(not isinstance(shape, str), f"add_weight of {self}", "shape", shape, "a tuple; pass the name as name=")
+        dtype = standardize_dtype(dtype or self.dtype)
+        if initializer is None:
+            initializer = "glorot_uniform" if is_float(dtype) else "zeros"
+        weight = self._create(initializers.get(initializer), () if shape is None else shape, dtype, trainable, name)
+        weight.regularizer, weight.constraint = regularizers.get(regularizer), constraints.get(constraint)
+        weight.trainable = trainable and self.trainable
+        return weight
+
+    def _add_named(self, name: str, shape: Sequence[int]) -> Variable:
+        """A weight that follows the fields `{name}_initializer`, `{name}_regularizer` and `{name}_constraint`."""
+        options = {kind: getattr(self, f"{name}_{kind}") for kind in ("initializer", "regularizer", "constraint")}
+        return self.add_weight(shape, name=name, **options)
+
+    def add_loss(self, loss: TensorLike) -> None:
+        """Inside `call`: adds a term to the model's loss."""
+        if current.trace and current.trace.in_loop:
+            raise NeedsValue(f"{self} calls add_loss inside a loop; return the terms from the loop instead", None)
+        scope.losses.setdefault(self, []).extend(map(as_tensor, tree.flatten(loss)))
+
+    # Calling
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "_calls" not in vars(self):
+            raise RuntimeError(f"{type(self).__name__} must call `super().__init__(**kwargs)` in its `__init__`.")
+        if any(isinstance(x, KerasTensor) for x in tree.flatten((args, kwargs))):
+            call = Call(self, args, kwargs)
+            outputs = record(call, infer(call))
+            self._calls.append(call)
+            return outputs
+        try:
+            return self._apply(*self._converted(args, kwargs))
+        except (ShapeError, DTypeError, OutOfRangeError) as error:
+            if not hasattr(error, "layer"):  # the innermost layer names itself
+                vars(error)["layer"] = self.name
+                error.args = error.args if str(self) in str(error) else (f"In {self}: {error}",)
+            raise
+
+    def _converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args and isinstance(args[0], list | tuple) and is_numbers(args[0]):
+            args = as_tensor(args[0]), *args[1:]
+        return as_tensors((args, kwargs), self.dtype if self.autocast and is_float(self.dtype) else None)
+
+    def _apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        accepted, named = parameters(type(self).call), by_name(type(self).call, args, kwargs)
+        inputs = args[0] if args else next(iter(kwargs.values()), None)
+        if not self.built:
+            self._build_for(inputs, named)
+        if scope.depth == 0 and scope.losses:
+            for layer in self._flatten_layers():
+                scope.losses.pop(layer, None)
+
+        training = scope.training if named.get("training") is None else named["training"]
+        mask = masks_of(inputs) if named.get("mask") is None else named["mask"]
+        implied = {f"{name}_mask": masks_of(value) for name, value in named.items() if f"{name}_mask" in accepted}
+        if training is None and "training" in accepted and accepted["training"].default is inspect.Parameter.empty:
+            kwargs = kwargs if "training" in named else kwargs | {"training": False}
+        for name, value in (implied | {"training": training, "mask": mask}).items():
+            if name not in accepted and not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+                kwargs.pop(name, None)
+            elif name in accepted and value is not None and (name in kwargs or name not in named):
+                kwargs[name] = value if kwargs.get(name) is None else kwargs[name]
+
+        with scope.entering(training):
+            outputs = tree.map_structure(
+                lambda y: y.value if isinstance(y, Variable) else y, self.call(*args, **kwargs)
+            )
+        if self.activity_regularizer:
+            for y in tree.flatten(outputs):
+                self.add_loss(self.activity_regularizer(y) / (y.shape[0] if y.shape else 1))
+        return self._masked(inputs, outputs, mask, "mask" in accepted)
+
+    def _build_for(self, inputs: Any, named: dict[str, Any]) -> None:
+        wanted = list(parameters(type(self).build))
+        if len(wanted) == 1 and wanted[0].removesuffix("_shape") not in named:
+            self.build(shapes_of(inputs))
+        else:
+            self.build(
+                **{name: shapes_of(named[key]) for name in wanted if (key := name.removesuffix("_shape")) in named}
+            )
+
+    def _masked(self, inputs: Any, outputs: Any, mask: Any, consumed: bool) -> Any:
+        if self.supports_masking:
+            return with_masks(outputs, self.compute_mask(inputs, mask))
+        if mask is not None and not consumed and masks_of(outputs) is None:
+            warnings.warn(
+                f"{self} drops the mask of its input, so later layers will treat padding as data. "
+                "Set `supports_masking = True` on it, or define `compute_mask`.",
+                stacklevel=4,
+            )
+        return outputs
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        """The shape of the output, found by tracing `call`."""
+        return shapes_of(infer(Call(self, (symbolic_inputs(input_shape, self.dtype),), {})))
+
+    # What it holds
+
+    def _flatten_layers(self) -> list[Layer]:
+        """This layer and all those below it, each once, parents first."""
+        found: dict[Layer, None] = {}
+        pending: list[Layer] = [self]
+        while pending:
+            if (layer := pending.pop()) not in found:
+                found[layer] = None
+                pending += reversed(layer._parts(Layer))
+        return list(found)
+
+    @property
+    def weights(self) -> list[Variable]:
+        return list(dict.fromkeys(weight for layer in self._flatten_layers() for weight in layer._own_variables()))
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The weights, then the states of the random generators."""
+        return self.weights + [seed.state for layer in self._flatten_layers() for seed in layer._parts(SeedGenerator)]
+
+    @property
+    def trainable_weights(self) -> list[Variable]:
+        return [weight for weight in self.weights if weight.trainable] if self.trainable else []
+
+    trainable_variables = trainable_weights
+
+    @property
+    def non_trainable_weights(self) -> list[Variable]:
+        return [weight for weight in self.weights if not (weight.trainable and self.trainable)]
+
+    @property
+    def non_trainable_variables(self) -> list[Variable]:
+        return [variable for variable in self.variables if not (variable.trainable and self.trainable)]
+
+    @property
+    def losses(self) -> list[Tensor]:
+        """The terms added during the last call, then the penalties on trainable weights."""
+        added = [loss for layer in self._flatten_layers() for loss in scope.losses.get(layer, ())]
+        return added + [weight.regularizer(weight.value) for weight in self.trainable_weights if weight.regularizer]
+
+    def get_weights(self) -> list[Array]:
+        return [weight.numpy() for weight in self.weights]
+
+    def set_weights(self, weights: Sequence[TensorLike]) -> None:
+        """Assigns all the weights or, if one does not fit, none."""
+        assign_all(self, self.weights, weights)
+
+    def count_params(self) -> int:
+        if not self.built:
+            raise ValueError(f"{self} has no weights to count yet.\nCall it on some data, or call `build`.")
+        return sum(math.prod(weight.shape) for weight in self.weights)
+
+    @property
+    def input(self) -> Any:
+        """The symbolic input of the layer's first use in a functional model."""
+        return self._first_call().args[0]
+
+    @property
+    def output(self) -> Any:
+        return self._first_call().outputs
+
+    def _first_call(self) -> Call:
+        if not self._calls:
+            raise AttributeError(f"{self} has no input or output: it has not been called on an `Input`.")
+        return self._calls[0]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} name={vars(self).get('name')}, built={self.built}>"
+
+
+def symbolic_inputs(shapes: Any, dtype: str) -> Any:
+    """Symbolic tensors for a shape, or for a list or a dict of shapes."""
+    if isinstance(shapes, dict):
+        return {key: symbolic_inputs(shape, dtype) for key, shape in shapes.items()}
+    if shapes and isinstance(shapes[0], list | tuple | dict):
+        return [symbolic_inputs(shape, dtype) for shape in shapes]
+    return KerasTensor(shapes, dtype)

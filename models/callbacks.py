@@ -1,0 +1,90 @@
+"""Code that runs at the boundaries of training, its epochs and its batches."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+Logs: TypeAlias = dict[str, Any]
+
+
+class Callback:
+    """Override the hooks that are needed. `self.model` and `self.params` are set before the first.
+
+    With no batch hook, many steps run in each call to compiled code.
+    """
+
+    model: Any = None
+    params: Any = None
+
+    def set_model(self, model: Any) -> None:
+        self.model = model
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        self.params = params
+
+    def on_train_begin(self, logs: Logs | None = None) -> None: ...
+    def on_train_end(self, logs: Logs | None = None) -> None: ...
+    def on_test_begin(self, logs: Logs | None = None) -> None: ...
+    def on_test_end(self, logs: Logs | None = None) -> None: ...
+    def on_predict_begin(self, logs: Logs | None = None) -> None: ...
+    def on_predict_end(self, logs: Logs | None = None) -> None: ...
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None: ...
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None: ...
+    def on_batch_begin(self, batch: int, logs: Logs | None = None) -> None: ...
+    def on_batch_end(self, batch: int, logs: Logs | None = None) -> None: ...
+    def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None: ...
+    def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None: ...
+    def on_predict_batch_begin(self, batch: int, logs: Logs | None = None) -> None: ...
+    def on_predict_batch_end(self, batch: int, logs: Logs | None = None) -> None: ...
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        self.on_batch_begin(batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self.on_batch_end(batch, logs)
+
+
+class History(Callback):
+    """What `fit` returns: `history` maps each name to its value after every epoch, and `epoch` lists those."""
+
+    def __init__(self) -> None:
+        self.history: dict[str, list[Any]] = {}
+        self.epoch: list[int] = []
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self.epoch.append(epoch)
+        for name, value in (logs or {}).items():
+            self.history.setdefault(name, []).append(value)
+
+
+class TerminateOnNaN(Callback):
+    """Makes `fit` stop quietly at a step that is not finite, instead of raising. That step changes nothing."""
+
+
+class CallbackList:
+    """Calls one hook of several callbacks."""
+
+    def __init__(self, callbacks: Iterable[Any], model: Any, **params: Any) -> None:
+        self.callbacks = list(callbacks)
+        for callback in self.callbacks:
+            if not isinstance(callback, Callback):
+                raise TypeError(f"Got {callback!r} in callbacks, but expected an instance of a subclass of `Callback`.")
+            callback.set_model(model)
+            callback.set_params(params)
+
+    def call(self, hook: str, *args: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, hook)(*args)
+
+    def watch_batches(self, phase: str) -> bool:
+        """Whether any needs a call around each batch of "train", "test" or "predict"."""
+        kinds = [f"{phase}_batch", *["batch"] * (phase == "train")]
+        hooks = [f"on_{kind}_{moment}" for kind in kinds for moment in ("begin", "end")]
+        return any(
+            getattr(getattr(x, hook), "__func__", None) is not getattr(Callback, hook)
+            for x in self.callbacks
+            for hook in hooks
+        )
+
+    @property
+    def has_user_code(self) -> bool:
+        return any(not type(x).__module__.startswith("lamella.") for x in self.callbacks)

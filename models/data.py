@@ -1,0 +1,154 @@
+"""Users' data as nested arrays that agree on their rows."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from lamella.core import ops, tree
+from lamella.core.convert import as_array, as_tensor
+from lamella.core.device import Array, contiguous, is_array, to_host
+from lamella.core.dtypes import floatx
+from lamella.core.errors import DTypeError, NonFiniteError, OutOfRangeError, ShapeError, require
+from lamella.core.operand import Concrete
+from lamella.layers.calling import is_numbers
+
+
+class Data(NamedTuple):
+    """Each part is an array, lists and dicts of arrays, or None."""
+
+    x: Any
+    y: Any = None
+    sample_weight: Any = None
+
+    @classmethod
+    def of(cls, who: str, x: Any, y: Any = None, sample_weight: Any = None) -> "Data":
+        """Checks and converts. Arrays that are already in order are not copied."""
+        data = cls(*(_arrays(who, name, part) for name, part in zip(cls._fields, (x, y, sample_weight), strict=True)))
+        rows = {name: len(array) for name, array in data.named().items()}
+        if x is None or not rows:
+            raise ValueError(f"{who} got no inputs, but expected `x` to be an array, or a list or dict of them.")
+        if len(set(rows.values())) > 1:
+            raise ShapeError(
+                f"{who} got {', '.join(f'{count} rows in {name}' for name, count in rows.items())}, but expected the "
+                "same number in each.\nPut one sample on each row; pass a list only for several inputs or outputs."
+            )
+        return data
+
+    def named(self) -> dict[str, Array]:
+        """Each array, under a name such as `x['age']`."""
+        paths, arrays, _ = optree.tree_flatten_with_path(self._asdict())
+        return {name + "".join(f"[{key!r}]" for key in keys): x for (name, *keys), x in zip(paths, arrays, strict=True)}
+
+    @property
+    def rows(self) -> int:
+        return len(tree.flatten(self.x)[0])
+
+    def take(self, rows: Any) -> "Data":
+        return tree.map_structure(lambda array: array[rows], self)  # type: ignore[no-any-return]
+
+    def packed(self) -> Any:
+        """What `train_step` gets: `x`, `(x, y)` or `(x, y, sample_weight)`."""
+        if self.sample_weight is not None:
+            return tuple(self)
+        return (self.x, self.y) if self.y is not None or isinstance(self.x, tuple) else self.x
+
+    def split(self, fraction: float) -> tuple["Data", "Data"]:
+        """The first rows, and the last `fraction` of them."""
+        cut = math.floor(self.rows * (1 - fraction))
+        require(
+            0 < cut < self.rows,
+            "fit",
+            "validation_split",
+            fraction,
+            f"a share that leaves some of the {self.rows} rows on each side",
+        )
+        return self.take(slice(cut)), self.take(slice(cut, None))
+
+    def extreme_rows(self, count: int) -> Array:
+        """At least `count` rows, among them those with each array's least and greatest value, or its first NaN."""
+        found = [int(at) * len(x) // x.size for x in tree.flatten(self) if x.size for at in (x.argmin(), x.argmax())]
+        return np.resize(np.array(found or [0], "int32"), math.ceil(len(found or [0]) / count) * count)
+
+    def check_finite(self, who: str, rows: Any = None) -> None:
+        """Raises for the first NaN or infinity, among `rows` if they are given."""
+        for name, array in self.named().items():
+            numbers = np.arange(len(array)) if rows is None else to_host(rows)
+            values = to_host(array if rows is None else array[rows])
+            for row, *rest in np.argwhere(~np.isfinite(values))[:1].tolist():
+                raise NonFiniteError(
+                    f"{who} got {values[row, *rest]} in {name}, at {[int(numbers[row]), *rest]}, but expected finite "
+                    "numbers.\nDrop such rows or fill them in, for example with `np.nan_to_num`."
+                )
+
+    def class_weighted(self, class_weight: Mapping[int, float] | None, classes: int | None, rank: int) -> "Data":
+        """With each sample's weight multiplied by that of its class. The output has `rank` axes, the last of size `classes`."""
+        if class_weight is None:
+            return self
+        require(is_array(self.y), "fit", "class_weight", class_weight, "none, unless the targets are one array")
+        y = to_host(self.y)
+        one_hot = y.ndim == rank > 1 and y.shape[-1] > 1 and classes == y.shape[-1]
+        labels = y.argmax(-1) if one_hot else np.rint(y[..., 0] if y.ndim > 1 and y.shape[-1] == 1 else y)
+        weights = np.ones(labels.shape, floatx())
+        for label, weight in class_weight.items():
+            if not hasattr(label, "__index__") or not 0 <= label < max(classes or math.inf, 2):
+                raise OutOfRangeError(f"fit got the key {label!r} in class_weight, but expected a class number.")
+            weights[labels == label] = weight
+        if self.sample_weight is not None:
+            weights = (weights.T * to_host(self.sample_weight).T).T
+        return self._replace(sample_weight=contiguous(weights))
+
+
+def _arrays(who: str, name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _arrays(who, f"{name}[{key!r}]", item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and value and not is_numbers(value) and not isinstance(value[0], str):
+        return (list if isinstance(value, list) else tuple)(
+            _arrays(who, f"{name}[{i}]", item) for i, item in enumerate(value)
+        )
+    if value is None:
+        return None
+    if hasattr(value, "to_numpy"):
+        value = _from_pandas(who, name, value)
+    elif not (is_array(value) or hasattr(value, "__array__") or isinstance(value, list | tuple | range | int | float)):
+        raise DTypeError(
+            f"{who} got a {type(value).__name__} as {name}, but expected an array, or a list or dict of them."
+        )
+    try:
+        array = as_array(value.numpy() if isinstance(value, Concrete) else value)
+    except ValueError as error:
+        raise DTypeError(f"{who} cannot use {name}: {error}") from error
+    if not array.ndim:
+        raise ShapeError(f"{who} got the scalar {value} as {name}, but expected an array with one row for each sample.")
+    return contiguous(array)
+
+
+def _from_pandas(who: str, name: str, table: Any) -> Array:
+    """Rows by position. Columns of mixed numeric types become floats."""
+    dtypes = dict(table.dtypes) if table.ndim == 2 else {table.name: table.dtype}
+    for column, dtype in dtypes.items():
+        if getattr(getattr(dtype, "categories", None), "dtype", dtype).kind not in "biuf":
+            raise DTypeError(
+                f"{who} got the column {column!r} of dtype {dtype} in {name}, but expected numbers.\nEncode or drop it."
+            )
+    array = table.to_numpy()
+    return array if array.dtype != object else table.to_numpy("float64", na_value=np.nan)
+
+
+def unpack_x_y_sample_weight(data: Any) -> tuple[Any, Any, Any]:
+    """The three parts of what `train_step` gets, with None for those that are absent."""
+    parts = data if isinstance(data, tuple) else (data,)
+    require(1 <= len(parts) <= 3, "A step", "data", f"{len(parts)} parts", "(x,), (x, y) or (x, y, sample_weight)")
+    x, y, sample_weight = (*parts, None, None)[:3]
+    return x, y, sample_weight
+
+
+def to_categorical(x: Any, num_classes: int | None = None) -> Array:
+    """Class numbers as one-hot rows."""
+    labels = as_tensor(x)
+    labels = labels[..., 0] if labels.ndim > 1 and labels.shape[-1] == 1 else labels
+    count = num_classes or int(ops.max(labels)) + 1
+    ops.check_range(labels, count, "to_categorical got the class", "Number the classes from 0, or raise `num_classes`.")
+    return ops.one_hot(labels, count).numpy()

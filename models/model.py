@@ -1,0 +1,126 @@
+"""The base of all models."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from lamella.core.errors import require, unknown
+from lamella.layers.calling import shapes_of
+from lamella.layers.layer import Layer
+from lamella.models.trainer import Trainer
+from lamella.models.wiring import Wiring
+
+
+class Model(Trainer):
+    """A layer that can be trained, and whose weights can be saved.
+
+    Subclass it and define `call`, or wire one from symbolic tensors:
+
+    >>> from lamella.layers import Dense, Input
+    >>> x = Input((3,))
+    >>> Model(x, Dense(2)(x)).count_params()
+    8
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(Functional if cls is Model and (args or "inputs" in kwargs) else cls, *args, **kwargs)
+
+    def __init__(self, inputs: Any = None, outputs: Any = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        vars(self)["input_shape"] = None if inputs is None else shapes_of(inputs)
+        self._wiring = None if inputs is None and outputs is None else Wiring(str(self), inputs, outputs)
+        if self._wiring:
+            self._layers, self.built = self._wiring.layers, True
+            if not self.trainable:
+                self.trainable = False
+
+    def build(self, input_shape: Any) -> None:
+        """Builds the layers by tracing `call` on inputs of this shape."""
+        if not self.built:
+            self.built = True
+            try:
+                self.compute_output_shape(input_shape)
+            finally:
+                self.built = False
+
+    def _build_for(self, inputs: Any, named: dict[str, Any]) -> None:
+        if type(self).build is Model.build:  # the call that is under way builds the layers
+            self.built = True
+        else:
+            super()._build_for(inputs, named)
+
+    def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        if self._wiring is None:
+            raise NotImplementedError(f"{self} must define `call`, or be made with `Model(inputs, outputs)`.")
+        return self._wiring.run(inputs, mask)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The layers directly inside."""
+        return self._parts(Layer)
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
+        require((name is None) != (index is None), "get_layer", "(name, index)", (name, index), "exactly one")
+        layers = self.layers
+        if index is not None:
+            require(-len(layers) <= index < len(layers), self, "index", index, f"one below {len(layers)}")
+            return layers[index]
+        by_name = {layer.name: layer for layer in layers}
+        if name not in by_name:
+            raise ValueError(unknown("layer", name, by_name))
+        return by_name[name]
+
+    def _wired(self) -> Any:
+        if self._wiring is None:
+            raise AttributeError(f"{self} has no symbolic inputs or outputs: it was not built from an `Input`.")
+        return self._wiring
+
+    input = property(lambda self: self._wired().inputs)
+    output = property(lambda self: self._wired().outputs)
+    inputs = property(lambda self: self._wired().flat_inputs)
+    outputs = property(lambda self: self._wired().flat_outputs)
+
+    @property
+    def output_shape(self) -> Any:
+        return shapes_of(self.output)
+
+    @property
+    def output_names(self) -> list[str] | None:
+        return self._wiring and self._wiring.output_names
+
+    def _declared_inputs(self) -> list[Any]:
+        return self._wiring.flat_inputs if self._wiring else []
+
+    def summary(
+        self,
+        line_length: int | None = None,
+        *,
+        print_fn: Callable[[str], Any] | None = None,
+        expand_nested: bool = False,
+        show_trainable: bool = False,
+    ) -> None:
+        """Prints the layers, with their output shapes and their numbers of weights."""
+        from lamella.models.summary import summarize
+
+        (print_fn or print)(summarize(self, line_length, expand_nested, show_trainable))
+
+    def save_weights(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
+        """Writes the weights and the optimizer's state to a `.weights.h5` file, which Keras can read.
+
+        The path holds the old file or the whole new one, whatever happens meanwhile.
+        """
+        from lamella.models.saving.weights import save_weights
+
+        save_weights(self, filepath, overwrite)
+
+    def load_weights(self, filepath: str | os.PathLike[str]) -> None:
+        """Reads a `.weights.h5` file from lamella or Keras. If it is damaged or does not fit, nothing changes."""
+        from lamella.models.saving.weights import load_weights
+
+        load_weights(self, filepath)
+
+
+class Functional(Model):
+    """What `Model(inputs, outputs)` makes. Default names and weight files know it by this name."""

@@ -1,0 +1,90 @@
+"""A model that is a plain stack of layers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lamella.core.config import deserialize, serialize
+from lamella.core.graph.symbolic import KerasTensor
+from lamella.layers.calling import shapes_of, with_masks
+from lamella.layers.inputs import Input, InputLayer
+from lamella.layers.layer import Layer
+from lamella.models.model import Model
+from lamella.models.wiring import Wiring
+
+
+class Sequential(Model):
+    """Passes its input through each layer in turn. With an `Input` first, it is built at once.
+
+    >>> from lamella.layers import Dense
+    >>> Sequential([Input((4,)), Dense(8, "relu"), Dense(1)]).output_shape
+    (None, 1)
+    """
+
+    def __init__(self, layers: Iterable[Any] | None = None, trainable: bool = True, name: str | None = None) -> None:
+        super().__init__(trainable=trainable, name=name)
+        self._layers, self._declared = [], False
+        self._tensors: list[Any] = []  # the symbolic input, then each layer's output
+        for layer in layers or ():
+            self._append(deserialize(layer))
+        self._connect()
+
+    def add(self, layer: Any) -> None:
+        self._append(layer)
+        self._connect()
+
+    def pop(self) -> Layer:
+        """Removes the last layer, and returns it."""
+        *self._layers, last = self._layers
+        self._tensors = self._tensors[: len(self._layers) + 1]
+        self._connect()
+        return last
+
+    def _append(self, layer: Any) -> None:
+        layer = layer.origin.function if isinstance(layer, KerasTensor) and layer.origin else layer
+        if not isinstance(layer, Layer):
+            raise TypeError(f"{self} got {layer!r}, but expected a layer.\nPass an instance, such as `Dense(8)`.")
+        if any(other.name == layer.name and other is not layer for other in self._layers):
+            raise ValueError(f"{self} already has a layer named {layer.name!r}.\nGive each layer its own name.")
+        if isinstance(layer, InputLayer):
+            if self._layers or self._tensors:
+                raise ValueError(f"{self} got an `Input` after its start, but expected at most one, first.")
+            self._tensors, self._declared = [layer.output], True
+            return
+        if not self._layers and not self._tensors and layer.input_shape is not None and not isinstance(layer, Model):
+            self._tensors, self._declared = [Input(layer.input_shape)], True
+        if self._tensors:
+            self._tensors = [*self._tensors, layer(self._tensors[-1])]
+        if not self.trainable:
+            layer.trainable = False
+        self._layers = [*self._layers, layer]
+
+    def _connect(self) -> None:
+        self.built = len(self._tensors) > 1
+        self._wiring = Wiring(str(self), self._tensors[0], self._tensors[-1]) if self.built else None
+        self.input_shape = shapes_of(self._tensors[0]) if self._tensors else None
+
+    def build(self, input_shape: Any = None, dtype: Any = None) -> None:
+        if not self._tensors and isinstance(input_shape, tuple | list) and not isinstance(input_shape[0], tuple | list):
+            tensors = [Input(input_shape[1:], dtype=dtype)]
+            for layer in self._layers:
+                tensors.append(layer(tensors[-1]))
+            self._tensors = tensors
+            self._connect()
+
+    def _build_for(self, inputs: Any, named: dict[str, Any]) -> None:
+        if not self._layers:
+            raise ValueError(f"{self} has no layers.\nAdd some before it is used.")
+        self.build(shapes_of(inputs) if getattr(inputs, "ndim", 0) else None, getattr(inputs, "dtype", None))
+
+    def _declared_inputs(self) -> list[Any]:
+        return self._tensors[: self._declared]
+
+    def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        x = self._wiring.checked(inputs, mask)[0] if self._wiring and self._declared else with_masks(inputs, mask)
+        for layer in self._layers:
+            x = layer(x)
+        return x
+
+    def get_config(self) -> dict[str, Any]:
+        layers = [x.origin.function for x in self._declared_inputs()] + self._layers
+        return {"name": self.name, "trainable": self.trainable, "layers": list(map(serialize, layers))}

@@ -1,0 +1,349 @@
+"""What a model adds to a layer for training: `compile`, the steps, and the calls that loop over them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lamella.core import ops, tree
+from lamella.core.compiler.function import Function
+from lamella.core.convert import as_tensor
+from lamella.core.device import to_host
+from lamella.core.dtypes import is_float
+from lamella.core.errors import require
+from lamella.core.graph.autodiff import GradientTape
+from lamella.core.graph.symbolic import Call, describe, infer
+from lamella.core.ops.indexing import gather
+from lamella.core.tensor import Tensor
+from lamella.layers.calling import as_tensors
+from lamella.layers.layer import Layer
+from lamella.models import loop
+from lamella.models.callbacks import Callback, CallbackList, History, Logs
+from lamella.models.data import Data, unpack_x_y_sample_weight
+from lamella.models.loop import Batches
+from lamella.models.metrics import Metric
+from lamella.models.objectives import Objectives
+from lamella.models.progress import verbosity
+from lamella.optim import optimizer as optimizers
+from lamella.optim.optimizer import check_finite
+
+
+class Trainer(Layer):
+    """Override `compute_loss`, `train_step`, `test_step` or `predict_step`: they are compiled like the built-in ones."""
+
+    optimizer = history = loss = None  # type: Any
+    stop_training = stop_evaluating = stop_predicting = run_eagerly = False
+    _objectives: Objectives | None = None
+    _untracked = (*Layer._untracked, "_functions", "history", "loss")
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """The names by which dicts refer to the outputs, if the model knows them beforehand."""
+        return None
+
+    def _declared_inputs(self) -> list[Any]:
+        return []
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        run_eagerly: bool = False,
+        steps_per_execution: int = 1,
+        jit_compile: bool | str = "auto",
+        auto_scale_loss: bool = True,
+    ) -> None:
+        """Sets the optimizer, the loss and the metrics, each by name or as an object.
+
+        With several outputs, give a list in their order or a dict by their names. The last three
+        arguments are tuning hints in Keras, and change nothing here.
+        """
+        found = optimizers.get(optimizer)
+        require(
+            found is None or isinstance(found, optimizers.Optimizer),
+            self,
+            "optimizer",
+            optimizer,
+            "a name or an `Optimizer`",
+        )
+        self._objectives = Objectives(loss, loss_weights, metrics, weighted_metrics)
+        self.optimizer, self.loss, self.run_eagerly = found, loss, run_eagerly
+
+    @property
+    def compiled(self) -> bool:
+        return self._objectives is not None
+
+    def _compiled(self, action: str) -> Objectives:
+        if self._objectives is None:
+            raise RuntimeError(
+                f"{self} has no loss or optimizer yet.\nCall `compile(optimizer, loss)` before `{action}`."
+            )
+        return self._objectives
+
+    # Metrics
+
+    def _named_metrics(self) -> dict[str, Metric]:
+        own = {metric.name: metric for layer in self._flatten_layers() for metric in layer._parts(Metric)}
+        return (
+            {"loss": self._objectives.loss_tracker} | own | self._objectives.named_metrics if self._objectives else own
+        )
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """The loss, the metrics in the layers' attributes, then those from `compile`."""
+        return list(self._named_metrics().values())
+
+    @property
+    def metrics_names(self) -> list[str]:
+        """The names of the numbers that `evaluate` lists."""
+        names = {metric: name for name, metric in self._named_metrics().items()}
+        return [names.get(metric, metric.name) for metric in self.metrics]
+
+    def reset_metrics(self) -> None:
+        for metric in dict.fromkeys([*self.metrics, *self._named_metrics().values()]):
+            metric.reset_state()
+
+    def _metric_results(self) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        for name, metric in zip(self.metrics_names, self.metrics, strict=True):
+            result = metric.result()
+            results |= result if isinstance(result, dict) else {name: result}
+        return results
+
+    def get_metrics_result(self) -> Logs:
+        return loop.as_logs({name: as_tensor(value).array[None] for name, value in self._metric_results().items()})
+
+    def _listed(self, logs: Logs, return_dict: bool) -> Any:
+        values = [logs[name] for name in dict.fromkeys([*self.metrics_names, *logs]) if name in logs]
+        return logs if return_dict else values[0] if len(values) == 1 else values
+
+    # One step
+
+    def compute_loss(
+        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
+    ) -> Any:
+        """The losses from `compile`, plus those that the layers added."""
+        terms = self._compiled("compute_loss").loss(y, y_pred, sample_weight, self.output_names)
+        terms += [ops.sum(loss) for loss in self.losses]
+        if not terms:
+            raise ValueError(f"{self} has no loss.\nPass `loss=` to `compile`, or call `add_loss` in a layer.")
+        return sum(terms[1:], terms[0])
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
+        """Updates the metrics from `compile`, and gives the results of all."""
+        self._compiled("compute_metrics").update_metrics(y, y_pred, sample_weight, self.output_names)
+        return self._metric_results()
+
+    def _forward(self, data: Any, training: bool) -> tuple[Tensor, tuple[Any, ...]]:
+        x, y, sample_weight = unpack_x_y_sample_weight(data)
+        y_pred = self(x, training=training)
+        extra = {"training": training} if "training" in self.compute_loss.__code__.co_varnames else {}
+        loss = as_tensor(self.compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, **extra))
+        self._compiled("fit").loss_tracker.update_state(loss, tree.flatten(x)[0].shape[0])
+        return loss, (x, y, y_pred, sample_weight)
+
+    def train_step(self, data: Any) -> dict[str, Any]:
+        """Updates the weights and the metrics from one batch, and gives the logs."""
+        with GradientTape() as tape:
+            loss, results = self._forward(data, training=True)
+        check_finite(loss, "The loss")
+        weights = self.trainable_weights
+        if weights:
+            require(self.optimizer, self, "optimizer", None, "one from `compile`")
+            gradients = tape.gradient(loss, weights)
+            self.optimizer.apply(gradients, weights)
+            if unused := [weight.path for weight, gradient in zip(weights, gradients, strict=True) if gradient is None]:
+                warnings.warn(f"The loss of {self} does not depend on {unused}, so they will not train.", stacklevel=1)
+        else:
+            warnings.warn(f"{self} has no trainable weights.", stacklevel=1)
+        return self.compute_metrics(*results)
+
+    def test_step(self, data: Any) -> dict[str, Any]:
+        return self.compute_metrics(*self._forward(data, training=False)[1])
+
+    def predict_step(self, data: Any) -> Any:
+        return self(unpack_x_y_sample_weight(data)[0], training=False)
+
+    # The steps as compiled functions
+
+    def _as_batch(self, data: Data) -> Any:
+        precise = any(x.dtype == "float64" for x in self._declared_inputs())
+        return as_tensors(data, self.dtype if is_float(self.dtype) and not precise else None).packed()
+
+    def _train(self, rows: Tensor, data: Data) -> Any:
+        return self.train_step(self._as_batch(tree.map_structure(lambda x: gather(x, rows, 0), data)))
+
+    def _test(self, data: Data) -> Any:
+        return self.test_step(self._as_batch(data))
+
+    def _predict(self, x: Any) -> Any:
+        return self.predict_step((x,) if isinstance(x, tuple) else self._as_batch(Data(x)))
+
+    def _train_once(self, data: Data) -> Any:
+        self.reset_metrics()
+        return self.train_step(self._as_batch(data))
+
+    def _test_once(self, data: Data) -> Any:
+        self.reset_metrics()
+        return self._test(data)
+
+    def _function(self, name: str) -> Function:
+        functions: dict[tuple[str, bool], Function] = vars(self).setdefault("_functions", {})
+        if (function := functions.get((name, self.run_eagerly))) is None:
+            varying = {0} | {axis for x in self._declared_inputs() for axis, size in enumerate(x.shape) if size is None}
+            function = functions[name, self.run_eagerly] = Function(
+                getattr(self, f"_{name}"), 1, varying, self.run_eagerly
+            )
+            function.name = f"the {name.removesuffix('_once')} step of {self}"
+        return function
+
+    def _recheck(self) -> None:
+        for function in vars(self).get("_functions", {}).values():
+            function.recheck()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_functions"}
+
+    # Many steps
+
+    def _callbacks(
+        self, callbacks: Callback | Sequence[Callback] | None, *own: Callback, **params: Any
+    ) -> CallbackList:
+        return CallbackList([*tree.flatten(callbacks), *own], self, **params)
+
+    def _weighted(self, data: Data, class_weight: Mapping[int, float] | None) -> Data:
+        if class_weight is None:
+            return data
+        output = tree.flatten(
+            infer(Call(self, (tree.map_structure(lambda x: describe(as_tensor(x[:1])), data.x),), {}))
+        )[0]
+        return data.class_weighted(class_weight, output.shape[-1] if output.ndim > 1 else None, output.ndim)
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Sequence[Callback] | None = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | Collection[int] = 1,
+    ) -> History:
+        """Trains on arrays, or on lists or dicts of them, with one sample on each row.
+
+        Args:
+            batch_size: 32 by default.
+            validation_split: The share of rows, from the end and before shuffling, that is held out.
+            validation_data: `(x, y)` or `(x, y, sample_weight)`.
+            class_weight: A factor on the loss for each class number.
+            validation_freq: Validate after every so many epochs, or after those listed, counted from 1.
+        """
+        self._compiled("fit")
+        for name, value, least in ("epochs", epochs, 0), ("initial_epoch", initial_epoch, 0):
+            require(hasattr(value, "__index__") and value >= least, "fit", name, value, "a whole number")
+        require(shuffle in (True, False), "fit", "shuffle", shuffle, "True or False")
+        require(
+            isinstance(validation_freq, Collection) or validation_freq > 0,
+            "fit",
+            "validation_freq",
+            validation_freq,
+            "at least 1",
+        )
+        data, held_out = Data.of("fit", x, y, sample_weight), None
+        if validation_data is not None:
+            valid = isinstance(validation_data, tuple | list) and 1 <= len(validation_data) <= 3
+            require(valid, "fit", "validation_data", type(validation_data), "(x, y) or (x, y, sample_weight)")
+            held_out = Data.of("fit's validation", *validation_data)
+        elif validation_split:
+            data, held_out = data.split(validation_split)
+        size, mode, history = _or_default(batch_size), verbosity("fit", verbose), History()
+        batches = Batches("fit", data.rows, size, steps_per_epoch)
+        validation = held_out and (
+            held_out,
+            Batches("fit's validation", held_out.rows, _or_default(validation_batch_size, size), validation_steps),
+        )
+
+        def validates(epoch: int) -> bool:
+            return epoch in validation_freq if isinstance(validation_freq, Collection) else epoch % validation_freq == 0
+
+        hooks = self._callbacks(callbacks, history, verbose=verbose, epochs=epochs, steps=batches.steps)
+        training = loop.Training(
+            self, self._weighted(data, class_weight), batches, shuffle, validation, validates, hooks, mode
+        )
+        training.run(range(initial_epoch, epochs), history)
+        return history
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Sequence[Callback] | None = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """The loss and the metrics over the data: a dict, a list in the order of `metrics_names`, or the loss alone."""
+        self._compiled("evaluate")
+        data = Data.of("evaluate", x, y, sample_weight)
+        batches = Batches("evaluate", data.rows, _or_default(batch_size), steps)
+        hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=batches.steps)
+        return self._listed(loop.evaluate(self, data, batches, hooks, verbosity("evaluate", verbose)), return_dict)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Sequence[Callback] | None = None,
+    ) -> Any:
+        """The outputs for all rows, as NumPy arrays. Several threads may call this at once."""
+        data = Data.of("predict", x)
+        batches = Batches("predict", data.rows, _or_default(batch_size), steps)
+        hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=batches.steps)
+        return loop.predict(self, data.x, batches, hooks, verbosity("predict", verbose))
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Mapping[int, float] | None = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """Takes one step, and gives this batch's loss and metrics as `evaluate` does."""
+        self._compiled("train_on_batch")
+        data = self._weighted(Data.of("train_on_batch", x, y, sample_weight), class_weight)
+        return self._listed(loop.one_step("train_on_batch", self._function("train_once"), data), return_dict)
+
+    def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
+        self._compiled("test_on_batch")
+        data = Data.of("test_on_batch", x, y, sample_weight)
+        return self._listed(loop.one_step("test_on_batch", self._function("test_once"), data), return_dict)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        if not (type(x) is np.ndarray and x.ndim and x.dtype.char in "fdil"):
+            x = Data.of("predict_on_batch", x).x
+        structure, stacks = self._function("predict").flat_steps(1, (x,))
+        return structure.unflatten([to_host(stack)[0, ...] for stack in stacks])
+
+
+def _or_default(batch_size: int | None, default: int = 32) -> int:
+    return default if batch_size is None else batch_size

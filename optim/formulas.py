@@ -1,0 +1,181 @@
+"""The losses as functions of `(y_true, y_pred)`, with one value for each sample."""
+
+import math
+from typing import Any
+
+from lamella.core import ops
+from lamella.core import primitives as p
+from lamella.core.convert import TensorLike, as_tensor, floating
+from lamella.core.dims import same, same_shape, static
+from lamella.core.dtypes import epsilon
+from lamella.core.errors import OutOfRangeError, ShapeError
+from lamella.core.tensor import Tensor
+
+
+def same_rank(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
+    """Makes `(n,)` and `(n, 1)` agree, so that they never broadcast to `(n, n)`."""
+    for longer, shorter in (y_true, y_pred), (y_pred, y_true):
+        if longer.ndim == shorter.ndim + 1 and longer.shape[-1] == 1:
+            pair = (longer, shorter[:, None]) if shorter.ndim == 1 else (longer[..., 0], shorter)
+            pair[longer is y_true]._keras_logits = _logits_like(y_pred, pair[longer is y_true])
+            return pair if longer is y_true else pair[::-1]
+    return y_true, y_pred
+
+
+def _logits_like(y_pred: Tensor, reshaped: Tensor) -> tuple[str, Tensor] | None:
+    kind, logits = y_pred._keras_logits or ("", y_pred)
+    return (kind, ops.reshape(logits, reshaped.shape)) if kind == "sigmoid" else None
+
+
+def paired(who: str, y_true: TensorLike, y_pred: TensorLike, fix: str = "") -> tuple[Tensor, Tensor]:
+    """Targets and predictions as floats of one type and shape."""
+    (y_pred,) = floating(y_pred)
+    y_true, y_pred = same_rank(as_tensor(y_true, y_pred.dtype), y_pred)
+    if not same_shape(y_true.shape, y_pred.shape):
+        raise ShapeError(
+            f"{who} got targets of shape {static(y_true.shape)}, but expected the predictions' shape, "
+            f"{static(y_pred.shape)}.\n{fix or 'Change the targets, or the units of the last layer.'}"
+        )
+    return y_true, y_pred
+
+
+def labels(who: str, y_true: TensorLike, y_pred: Tensor, ignore_class: int | None = None) -> Tensor:
+    """Class numbers for scores of shape `(..., classes)`, checked."""
+    y_true = as_tensor(y_true)
+    if y_true.ndim == y_pred.ndim and y_true.ndim and same(y_true.shape[-1], 1):
+        y_true = y_true[..., 0]
+    if not y_pred.ndim or not same_shape(y_true.shape, y_pred.shape[:-1]):
+        raise ShapeError(
+            f"{who} got labels of shape {static(y_true.shape)}, but expected {static(y_pred.shape[:-1])}: one class "
+            "number for each row of scores.\nFor one-hot targets, use the version without `sparse`."
+        )
+    counted = y_true if ignore_class is None else ops.where(y_true == ignore_class, 0, y_true)
+    fix = "Number the classes from 0, and give the last layer one unit for each."
+    ops.check_range(counted, y_pred.shape[-1], f"{who} got the label", fix)
+    return ops.cast(y_true, "int32")
+
+
+def _error(who: str, y_true: TensorLike, y_pred: TensorLike) -> Any:
+    y_true, y_pred = paired(who, y_true, y_pred)
+    return y_pred - y_true
+
+
+def mean_squared_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    return ops.mean(ops.square(_error("mean_squared_error", y_true, y_pred)), -1)
+
+
+def mean_absolute_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    return ops.mean(abs(_error("mean_absolute_error", y_true, y_pred)), -1)
+
+
+def mean_absolute_percentage_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    y_true, y_pred = paired("mean_absolute_percentage_error", y_true, y_pred)
+    return ops.multiply(100.0, ops.mean(abs((y_true - y_pred) / ops.maximum(abs(y_true), epsilon())), -1))
+
+
+def mean_squared_logarithmic_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    true, pred = (
+        ops.log1p(ops.maximum(y, epsilon())) for y in paired("mean_squared_logarithmic_error", y_true, y_pred)
+    )
+    return ops.mean(ops.square(pred - true), -1)
+
+
+def huber(y_true: TensorLike, y_pred: TensorLike, delta: float = 1.0) -> Tensor:
+    """Half the squared error up to `delta`, and linear beyond."""
+    size = abs(_error("huber", y_true, y_pred))
+    return ops.mean(ops.where(size <= delta, 0.5 * size * size, delta * size - 0.5 * delta * delta), -1)
+
+
+def log_cosh(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    error = _error("log_cosh", y_true, y_pred)
+    return ops.mean(error + ops.softplus(-2 * error) - math.log(2), -1)
+
+
+def poisson(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    y_true, y_pred = paired("poisson", y_true, y_pred)
+    return ops.mean(y_pred - y_true * ops.log(y_pred + epsilon()), -1)
+
+
+def kl_divergence(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    true, pred = (ops.clip(y, epsilon(), 1) for y in paired("kl_divergence", y_true, y_pred))
+    return ops.sum(true * ops.log(true / pred), -1)
+
+
+def _logits(y_pred: Tensor, kind: str, from_logits: bool) -> Tensor | None:
+    """The scores behind the predictions, if they are known."""
+    if y_pred._keras_logits and y_pred._keras_logits[0] == kind:
+        return y_pred._keras_logits[1]
+    return y_pred if from_logits else None
+
+
+def _log_probabilities(y_pred: Tensor, from_logits: bool, axis: int) -> Tensor:
+    logits = _logits(y_pred, "softmax" if axis in (-1, y_pred.ndim - 1) else "", from_logits)
+    if logits is not None:
+        return ops.log_softmax(logits, axis)
+    return ops.log(ops.clip(y_pred / ops.sum(y_pred, axis, keepdims=True), epsilon(), 1 - epsilon()))
+
+
+def categorical_crossentropy(
+    y_true: TensorLike, y_pred: TensorLike, from_logits: bool = False, label_smoothing: float = 0.0, axis: int = -1
+) -> Tensor:
+    """`-sum(y_true * log(y_pred))`, for one-hot or soft targets."""
+    fix = "For class numbers, use `sparse_categorical_crossentropy`."
+    y_true, y_pred = paired("categorical_crossentropy", y_true, y_pred, fix)
+    if y_pred.shape[axis] == 1:
+        raise ShapeError("categorical_crossentropy got 1 class, but expected several.\nUse `binary_crossentropy`.")
+    if label_smoothing:
+        y_true = y_true * (1 - label_smoothing) + ops.divide(label_smoothing, y_true.shape[axis])
+    return ops.negative(
+        ops.sum(ops.where(y_true == 0, 0, y_true * _log_probabilities(y_pred, from_logits, axis)), axis)
+    )
+
+
+def sparse_categorical_crossentropy(
+    y_true: TensorLike, y_pred: TensorLike, from_logits: bool = False, ignore_class: int | None = None, axis: int = -1
+) -> Tensor:
+    """`-log(y_pred[label])`. Samples of `ignore_class` are masked out."""
+    scores = ops.moveaxis(_log_probabilities(*floating(y_pred), from_logits, axis), axis, -1)
+    classes = labels("sparse_categorical_crossentropy", y_true, scores, ignore_class)
+    chosen = ops.one_hot(classes, scores.shape[-1], dtype="bool")
+    result = ops.negative(ops.sum(ops.where(chosen, scores, 0), -1))
+    if ignore_class is not None:
+        result = ops.where(classes == ignore_class, 0, result)
+        result._keras_mask = classes != ignore_class
+    return result
+
+
+def _not_a_probability(value: float) -> Exception:
+    return OutOfRangeError(
+        f"binary_crossentropy got the label {value}, but expected a number from 0 to 1.\n"
+        "Code the two classes as 0 and 1; for more, use `sparse_categorical_crossentropy`."
+    )
+
+
+def binary_crossentropy(
+    y_true: TensorLike, y_pred: TensorLike, from_logits: bool = False, label_smoothing: float = 0.0, axis: int = -1
+) -> Tensor:
+    """`-mean(y_true * log(y_pred) + (1 - y_true) * log(1 - y_pred))`."""
+    y_true, y_pred = paired("binary_crossentropy", y_true, y_pred)
+    p.check(~((y_true < 0) | (y_true > 1)), y_true, _not_a_probability)
+    if label_smoothing:
+        y_true = y_true * (1 - label_smoothing) + 0.5 * label_smoothing
+    if (logits := _logits(y_pred, "sigmoid", from_logits)) is not None:
+        return ops.mean(y_true * ops.softplus(-logits) + (1 - y_true) * ops.softplus(logits), axis)
+    y_pred = ops.clip(y_pred, epsilon(), 1 - epsilon())
+    return ops.mean(-(y_true * ops.log(y_pred) + (1 - y_true) * ops.log(1 - y_pred)), axis)
+
+
+FORMULAS = {
+    mean_squared_error: ("mse",),
+    mean_absolute_error: ("mae",),
+    mean_absolute_percentage_error: ("mape",),
+    mean_squared_logarithmic_error: ("msle",),
+    huber: (),
+    log_cosh: ("logcosh",),
+    poisson: (),
+    kl_divergence: ("kld",),
+    categorical_crossentropy: (),
+    sparse_categorical_crossentropy: (),
+    binary_crossentropy: ("bce",),
+}
+"""Each is both a loss and a metric, under its own name and these."""

@@ -1,0 +1,205 @@
+"""The base of the optimizers: everything but the update rule."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY
+from functools import partial
+from typing import Any, TypeAlias
+
+from lamella.core import ops
+from lamella.core import primitives as p
+from lamella.core.config import Registry
+from lamella.core.convert import TensorLike, as_tensor
+from lamella.core.dims import same_shape
+from lamella.core.errors import NonFiniteError, ShapeError, require
+from lamella.core.holder import Holder, assign_all
+from lamella.core.naming import auto_name
+from lamella.core.tensor import Tensor
+from lamella.core.variable import Variable
+
+registry = Registry("optimizer")
+get = registry.get
+
+Slots: TypeAlias = dict[str, Any]
+"""An optimizer's memory of one weight, by name."""
+
+
+def check_finite(value: Tensor, what: str) -> None:
+    """Makes the step fail, changing nothing, if the value holds a NaN or an infinity."""
+    p.check(ops.isfinite(value), value, partial(_non_finite, what))
+
+
+def _non_finite(what: str, value: float) -> Exception:
+    return NonFiniteError(
+        f"{what} is {value}, but expected a finite number.\n"
+        "Lower the learning rate, scale the inputs, or keep `log`, `sqrt` and divisions away from 0."
+    )
+
+
+class Optimizer(Holder):
+    """Subclasses name their slots, and give the update as a pure function of tensors.
+
+    Args:
+        learning_rate: A number, which can be assigned later, or a function of the step count.
+        weight_decay: Each step first shrinks each weight by this times the learning rate.
+        clipnorm: The greatest norm of each gradient.
+        clipvalue: The greatest size of each element of a gradient.
+        global_clipnorm: The greatest norm of all gradients together.
+    """
+
+    _: KW_ONLY
+    learning_rate: Any
+    weight_decay: float | None = None
+    clipnorm: float | None = None
+    clipvalue: float | None = None
+    global_clipnorm: float | None = None
+    name: Any = None
+
+    def __post_init__(self) -> None:
+        self.name = self.name or auto_name(type(self).__name__)
+        limits = {
+            name: value
+            for name in ("clipnorm", "clipvalue", "global_clipnorm")
+            if (value := getattr(self, name)) is not None
+        }
+        require(
+            len(limits) <= 1 and min(limits.values(), default=1) > 0, self, "clipping", limits, "one positive limit"
+        )
+        self.iterations = self._create(0, (), "int64", False, "iteration")
+        self.first_rate = None if callable(self.learning_rate) else float(self.learning_rate)
+        self._slots: dict[Variable, dict[str, Variable]] = {}
+        self._trainable_variables: list[Variable] = []
+        self._undecayed: tuple[set[Variable], list[str]] = set(), []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learning_rate" and not callable(value):
+            valid = hasattr(value, "__float__") and 0 <= float(value) < float("inf")
+            require(valid, self, name, value, "a number of at least 0, or a schedule")
+            rate = vars(self).get(name)
+            value = (
+                rate.assign(value) if isinstance(rate, Variable) else Variable(float(value), trainable=False, name=name)
+            )
+        super().__setattr__(name, value)
+
+    # For subclasses
+
+    def slot_groups(self) -> list[tuple[str, ...]]:
+        """The names of the slots, which start at zero. Files hold one group after another, each weight by weight."""
+        return []
+
+    def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
+        """What to subtract from the weight, and the new slots. `step` counts from 1."""
+        raise NotImplementedError(f"{self} must define `update`.")
+
+    # State
+
+    @property
+    def built(self) -> bool:
+        return bool(self._slots)
+
+    def build(self, variables: Iterable[Variable]) -> None:
+        """Creates the slots of any of the variables that have none yet."""
+        for variable in variables:
+            if variable not in self._slots:
+                self._trainable_variables.append(variable)
+                self._slots[variable] = {
+                    name: self._create(
+                        ops.zeros, variable.shape, variable.dtype, False, f"{variable.path.replace('/', '_')}_{name}"
+                    )
+                    for group in self.slot_groups()
+                    for name in group
+                }
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The step count, the learning rate unless it is a schedule, then the slots."""
+        return self.variables_for(list(self._slots))
+
+    def variables_for(self, weights: Sequence[Variable]) -> list[Variable]:
+        rate = [self.learning_rate] if isinstance(self.learning_rate, Variable) else []
+        slots = [self._slots[weight][name] for group in self.slot_groups() for weight in weights for name in group]
+        return [self.iterations, *rate, *slots]
+
+    def _own_variables(self) -> list[Variable]:
+        return self.variables
+
+    def set_weights(self, weights: Sequence[TensorLike]) -> None:
+        assign_all(self, self.variables, weights)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            name: float(value) if isinstance(value, Variable) else value for name, value in super().get_config().items()
+        }
+
+    def exclude_from_weight_decay(self, var_list: Iterable[Variable] = (), var_names: Iterable[str] = ()) -> None:
+        """Spares these variables, and those whose names match one of these regular expressions."""
+        self._undecayed = set(var_list or ()), list(var_names or ())
+
+    # Updating
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[TensorLike, Variable]]) -> Variable:
+        pairs = list(grads_and_vars)
+        self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
+        return self.iterations
+
+    def apply(self, grads: Sequence[TensorLike], trainable_variables: Sequence[Variable] | None = None) -> None:
+        """Takes one step. Variables whose gradient is None stay as they are; if any is not finite, all do."""
+        variables = self._trainable_variables if trainable_variables is None else list(trainable_variables)
+        gradients = self._checked(grads, variables)
+        self.build(variables)
+        schedule = self.learning_rate
+        rate = as_tensor(schedule(self.iterations.value) if callable(schedule) else schedule)
+        step = self.iterations + 1
+        scalars = {dtype: (ops.cast(rate, dtype), ops.cast(step, dtype)) for dtype in {v.dtype for v in gradients}}
+        for variable, gradient in self._clipped(gradients).items():
+            weight, slots = variable.value, self._slots[variable]
+            if self._decays(variable):
+                weight -= weight * self.weight_decay * scalars[variable.dtype][0]
+            change, new = self.update(
+                gradient, {name: slot.value for name, slot in slots.items()}, *scalars[variable.dtype]
+            )
+            for name, slot in slots.items():
+                slot.assign(new[name])
+            variable.assign(variable.constraint(weight - change) if variable.constraint else weight - change)
+        self.iterations.assign(step)
+
+    def _checked(self, grads: Sequence[TensorLike], variables: Sequence[Variable]) -> dict[Variable, Tensor]:
+        if len(grads) != len(variables):
+            raise ShapeError(
+                f"{self} got {len(grads)} gradients, but expected one for each of {len(variables)} variables."
+            )
+        gradients: dict[Variable, Tensor] = {}
+        for given, variable in zip(grads, variables, strict=True):
+            if given is not None:
+                gradient = as_tensor(given, variable.dtype)
+                if not same_shape(gradient.shape, variable.shape):
+                    raise ShapeError(f"{self} got a gradient of shape {gradient.shape} for {variable}.")
+                check_finite(gradient, f"The gradient of {variable.path!r}")
+                gradients[variable] = gradients[variable] + gradient if variable in gradients else gradient
+        if variables and not gradients:
+            raise ValueError(
+                f"{self} got no gradient for any variable, but expected the loss to depend on them.\n"
+                "Compute the loss with `ops`, inside the tape, and without `argmax` or a cast to integers."
+            )
+        return gradients
+
+    def _decays(self, variable: Variable) -> bool:
+        spared, patterns = self._undecayed
+        return (
+            bool(self.weight_decay)
+            and variable not in spared
+            and not any(re.search(x, variable.name) for x in patterns)
+        )
+
+    def _clipped(self, gradients: dict[Variable, Tensor]) -> dict[Variable, Tensor]:
+        def shrink(limit: float, parts: Iterable[Tensor]) -> Any:
+            return limit / ops.maximum(ops.sqrt(sum(ops.sum(part * part) for part in parts)), limit)
+
+        if self.clipnorm:
+            return {variable: g * shrink(self.clipnorm, [g]) for variable, g in gradients.items()}
+        if self.global_clipnorm:
+            factor = shrink(self.global_clipnorm, gradients.values())
+            return {variable: g * ops.cast(factor, g.dtype) for variable, g in gradients.items()}
+        if self.clipvalue:
+            return {variable: ops.clip(g, -self.clipvalue, self.clipvalue) for variable, g in gradients.items()}
+        return gradients

@@ -1,0 +1,106 @@
+"""The gradient-descent optimizers, with Keras's defaults and numbers."""
+
+from typing import Any
+
+from lamella.core import ops
+from lamella.core.errors import require
+from lamella.core.tensor import Tensor
+from lamella.optim.optimizer import Optimizer, Slots, registry
+
+
+def _require_fractions(optimizer: Optimizer, *names: str) -> None:
+    for name in names:
+        value = getattr(optimizer, name)
+        require(0 <= value <= 1, optimizer, name, value, "a number from 0 to 1")
+
+
+@registry.add
+class SGD(Optimizer):
+    """`velocity = momentum * velocity - rate * gradient`, which is added to the weight."""
+
+    learning_rate: Any = 0.01
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_fractions(self, "momentum")
+
+    def slot_groups(self) -> list[tuple[str, ...]]:
+        return [("momentum",)] if self.momentum else []
+
+    def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
+        if not slots:
+            return gradient * rate, slots
+        velocity = slots["momentum"] * self.momentum - gradient * rate
+        return gradient * rate - velocity * self.momentum if self.nesterov else -velocity, {"momentum": velocity}
+
+
+@registry.add
+class RMSprop(Optimizer):
+    """Divides the gradient by the root of its running mean square or, if `centered`, of its variance."""
+
+    learning_rate: Any = 0.001
+    rho: float = 0.9
+    momentum: float = 0.0
+    epsilon: float = 1e-7
+    centered: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_fractions(self, "rho", "momentum")
+
+    def slot_groups(self) -> list[tuple[str, ...]]:
+        return [("velocity",)] + [("momentum",)] * bool(self.momentum) + [("average_gradient",)] * self.centered
+
+    def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
+        spread = power = self.rho * slots["velocity"] + (1 - self.rho) * (gradient * gradient)
+        new = {"velocity": power}
+        if self.centered:
+            mean = new["average_gradient"] = self.rho * slots["average_gradient"] + (1 - self.rho) * gradient
+            spread = ops.relu(power - mean * mean)  # rounding could make it negative
+        change = rate * gradient / ops.sqrt(spread + self.epsilon)
+        if self.momentum:
+            change = new["momentum"] = self.momentum * slots["momentum"] + change
+        return change, new
+
+
+@registry.add
+class Adam(Optimizer):
+    """Steps by the gradient's running mean over the root of its running mean square (Kingma and Ba, 2015)."""
+
+    learning_rate: Any = 0.001
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-7
+    amsgrad: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, beta in ("beta_1", self.beta_1), ("beta_2", self.beta_2):
+            require(0 <= beta < 1, self, name, beta, "a number from 0 up to, and not including, 1")
+
+    def slot_groups(self) -> list[tuple[str, ...]]:
+        return [("momentum", "velocity"), *[("velocity_hat",)] * self.amsgrad]
+
+    def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
+        mean = slots["momentum"] + (gradient - slots["momentum"]) * (1 - self.beta_1)
+        power = slots["velocity"] + (gradient * gradient - slots["velocity"]) * (1 - self.beta_2)
+        new = {"momentum": mean, "velocity": power}
+        if self.amsgrad:
+            power = new["velocity_hat"] = ops.maximum(slots["velocity_hat"], power)
+        debiased = rate * ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
+        # Epsilon joins the uncorrected power, as in Keras, so tuned values carry over.
+        return mean * debiased / (ops.sqrt(power) + self.epsilon), new
+
+
+@registry.add
+class AdamW(Adam):
+    """Adam with weight decay (Loshchilov and Hutter, 2019)."""
+
+    learning_rate: Any = 0.001
+    weight_decay: float | None = 0.004
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-7
+    amsgrad: bool = False
