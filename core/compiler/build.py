@@ -10,7 +10,7 @@ from dataclasses import replace
 from lamella.core.compiler.cpu.executable import Executable as CpuExecutable
 from lamella.core.compiler.cpu.target import host
 from lamella.core.compiler.fusion import is_native
-from lamella.core.compiler.job import Executable, Job, Sizes, debug
+from lamella.core.compiler.job import Executable, Job, Sizes, debug, debugging
 from lamella.core.compiler.segments import Segmented
 from lamella.core.graph.rewrites import simplify
 from lamella.core.state import current
@@ -24,7 +24,7 @@ def build(job: Job, sizes: Sizes, cause: str) -> Executable:
     """The executable is right for all sizes, and tuned for the magnitude of these."""
     target = host()
     magnitudes = tuple(size.bit_length() // 2 for _, size in sizes)
-    key = repr(job), magnitudes, current.device, target
+    key = repr(job), magnitudes, current.device, target, debugging(3)
     with _lock:
         if key not in _built:
             start, fired = time.perf_counter(), Counter[str]()

@@ -52,7 +52,11 @@ class Executable(Protocol):
     def frame(self) -> Frame: ...
 
 
+def debugging(level: int) -> bool:
+    return int(os.environ.get("LAMELLA_DEBUG") or 0) >= level
+
+
 def debug(level: int, message: Callable[[], str]) -> None:
     """Prints the message if `LAMELLA_DEBUG` is at least `level`."""
-    if int(os.environ.get("LAMELLA_DEBUG") or 0) >= level:
+    if debugging(level):
         print(f"lamella: {message()}", file=sys.stderr)

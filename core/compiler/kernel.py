@@ -141,6 +141,11 @@ class Kernel:
             return body.args if all(x.kind == "load" and not x.args for x in body.args) else None
         return None
 
+    def __str__(self) -> str:
+        fold = f" {'product' if self.factors else self.combine} over {list(self.reduced.values())}" if self.body else ""
+        counts = f"{len(walk(self.sources))} operations, {len(self.stores)} stores, {len(self.checks)} checks"
+        return f"{list(self.axes.values())}{fold}: {counts}"
+
     def changed(self, change: Callable[[Scalar], Scalar], **fields: Any) -> Kernel:
         """A copy with every subexpression passed through `change`."""
         new = transform([*self.sources, *self.stores], change)

@@ -38,7 +38,7 @@ CHUNK, FIRST, COUNT, DONE = map(symbol, ("chunk", "first", "count", "done"))
 CACHE_BYTES = 256 * 1024
 """What a thread can count on keeping in its own cache."""
 
-SMALL = 4_000
+SMALL = 2_000
 """Cycles below which a kernel is not worth dividing."""
 
 GRAIN = 10_000
@@ -58,6 +58,10 @@ class Stage:
     chunks: int = 1
     tile: str | None = None
     private: list[Buffer] = field(default_factory=list)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(kernels_in(self.statements + self.divided))
 
 
 @dataclass(eq=False)
@@ -133,7 +137,9 @@ class _Scheduler:
         """Whether it reduces over rows to a result small enough to keep one for each chunk."""
         if isinstance(statement, Loop) or not statement.body or ROW not in statement.reduced:
             return False
-        return resolve(product(statement.axes.values()), self.sizes) * ITEMSIZE[statement.body.dtype] <= CACHE_BYTES
+        # Either the partial results travel between threads, or the operands do.
+        result = resolve(product(statement.axes.values()), self.sizes) * ITEMSIZE[statement.body.dtype]
+        return result <= min(CACHE_BYTES, sum(resolve(x.bytes, self.sizes) for x in buffers(statement.reads)))
 
     def in_two_parts(self, kernel: Kernel) -> list[Statement]:
         """A reduction over rows as a partial one for each chunk, and the kernel that finishes it."""

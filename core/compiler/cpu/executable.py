@@ -11,7 +11,6 @@ from lamella.core.compiler.cpu.module import Module
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.threads import Pool, shared_pool
 from lamella.core.compiler.job import Job, Sizes, debug
-from lamella.core.compiler.kernel import kernels_in
 from lamella.core.compiler.lowering import lower
 from lamella.core.compiler.memory import Plan, Planner
 from lamella.core.compiler.stages import schedule, stages_in
@@ -29,13 +28,13 @@ class Executable:
         self.lowered, self.constants = lower(job.graph, job.updated)
         compute, commit = schedule(self.lowered, dict(sizes), target.threads)
         self.stages = list(stages_in(compute + commit))
-        self.kernels = [kernel for stage in self.stages for kernel in kernels_in(stage.statements + stage.divided)]
+        self.kernels = [kernel for stage in self.stages for kernel in stage.kernels]
         self.parallel = any(stage.chunks > 1 for stage in self.stages)
         module = Module(target, dict(sizes), {*self.lowered.inputs[: job.streamed], *self.lowered.outputs})
         text = module.text(compute, commit)
         debug(2, lambda: f"{len(self.kernels)} kernels in stages of {[stage.chunks for stage in self.stages]} chunks")
         debug(3, lambda: text)
-        self.slots, self.code = module.slots, MachineCode(text, target)
+        self.slots, self.timed, self.code = module.slots, module.timed, MachineCode(text, target)
         self.run = self.code.function("run", ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
         planner = Planner(compute + commit, module.workspaces, target.threads if self.parallel else 1)
         self.plan = lru_cache(64)(lambda sizes: planner.plan(dict(sizes)))
@@ -89,9 +88,19 @@ class Frame:
             if array is not self.state[index]:
                 self.state[index], words[self.state_slots[index]] = array, _address(array)
         words[0] = 0
-        return (
-            self._in_parallel(steps) if self.executable.parallel else self.executable.run(self.address, steps)
-        ), outputs
+        passed = self._in_parallel(steps) if self.executable.parallel else self.executable.run(self.address, steps)
+        if self.executable.timed:
+            debug(3, lambda: self._timings(steps))
+        return passed, outputs
+
+    def _timings(self, steps: int) -> str:
+        lines = [f"clock ticks a step, over all threads, in a run of {steps}:"]
+        for stage in self.executable.stages:
+            lines.append(f"{'tiled' if stage.tile else 'plain'} stage of {stage.chunks}")
+            for kernel in stage.kernels:
+                lines.append(f"{self.words[self.executable.slots[kernel]] // steps:>12,}  {kernel}")
+        self._fill(dict.fromkeys(self.executable.kernels, 0))
+        return "\n".join(lines)
 
     def _in_parallel(self, steps: int) -> int:
         pool = shared_pool(self.executable.target)

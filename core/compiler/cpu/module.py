@@ -13,6 +13,7 @@ from lamella.core.compiler.cpu.loops import Loops
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.threads import flushing_denormals
 from lamella.core.compiler.cpu.vectors import Vectors
+from lamella.core.compiler.job import debugging
 from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Statement, buffers
 from lamella.core.compiler.stages import CHUNK, Repeat, Stage, Step
 from lamella.core.dims import BATCH, Size, substitute, symbol
@@ -23,11 +24,13 @@ class Module:
 
     Attributes:
         slots: The place in the frame of each symbol and buffer.
+        timed: Whether each kernel adds the clock ticks that it takes to a slot of its own.
         workspaces: The bytes that each kernel needs for itself.
     """
 
     def __init__(self, target: Target, sizes: Mapping[str, int], streamed: set[Buffer]) -> None:
         self.target, self.sizes, self.streamed = target, sizes, streamed
+        self.timed = debugging(3)
         self.slots: dict[Hashable, int] = {"failed": 0}
         self.workspaces: list[Size] = []
         self._functions: dict[str, str] = {}
@@ -127,7 +130,11 @@ class Module:
             offset = own if buffer in stage.private else symbol("step") * buffer.bytes if buffer in self.streamed else 0
             arguments.append(f"ptr {code.pointer('i8', self._get(code, buffer), offset)}")
         arguments += [f"i64 {code.size(substitute(symbol(name), values))}" for name in free]
+        start = code.new(code.call("i64", "llvm.readcyclecounter")) if self.timed else None
         code.do(f"call void @{name}({', '.join(arguments)})")
+        if start:
+            ticks = code.new(f"sub i64 {code.new(code.call('i64', 'llvm.readcyclecounter'))}, {start}")
+            code.new(f"atomicrmw add ptr {self._slot(code, kernel)}, i64 {ticks} monotonic")
 
     def _kernel(
         self, kernel: Kernel, used: list[Buffer], sizes: Mapping[str, int], chunks: int
