@@ -96,9 +96,7 @@ class Variable(Concrete):
 
     def storage(self, writable: bool = False) -> Array:
         """The array itself, on the current device. It is copied before a write if tensors share it."""
-        if writable:
-            self._note_in_journal()
-        if (writable and self._lent) or self._device != current.device:
+        if (writable and (self._note_in_journal() or self._lent)) or self._device != current.device:
             self._replace(self._storage)
         return self._storage
 
@@ -111,9 +109,12 @@ class Variable(Concrete):
             )
         return tensor
 
-    def _note_in_journal(self) -> None:
-        if current.journal is not None and self not in current.journal:
-            current.journal[self] = self._lend()
+    def _note_in_journal(self) -> bool:
+        """Whether an open transaction has just taken the storage, to put it back if need be."""
+        if current.journal is None or self in current.journal:
+            return False
+        current.journal[self] = self._storage, self._device, self._lent
+        return True
 
     def _lend(self) -> Array:
         storage = self.storage()
@@ -141,14 +142,14 @@ class Variable(Concrete):
 def transaction(keep: bool = True) -> Iterator[None]:
     """Undoes the block's assignments if it raises, Ctrl-C included. Without `keep`, it always does."""
     outer, kept = current.journal, False
-    journal: dict[Variable, Array] = {}
+    journal: dict[Variable, tuple[Array, str, bool]] = {}
     try:
         with using(journal=journal):
             yield
         kept = keep
     finally:
         if not kept:
-            for variable, storage in journal.items():
-                variable._storage, variable._lent = storage, True
+            for variable, before in journal.items():
+                variable._storage, variable._device, variable._lent = before
         elif outer is not None:
             outer.update(journal | outer)

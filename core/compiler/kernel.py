@@ -20,11 +20,15 @@ Axes: TypeAlias = dict[str, Size]
 
 @dataclass(eq=False)
 class Buffer:
-    """Flat memory. An `external` one is an input or an output; the others are scratch."""
+    """Flat memory. An `external` one is an input or an output; the others are scratch.
+
+    `density` is a guess at the share of nonzeros. It steers speed, never results.
+    """
 
     dtype: str
     size: Size
     external: bool = False
+    density: float = 1.0
 
     @property
     def bytes(self) -> Size:

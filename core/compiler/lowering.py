@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -70,6 +71,21 @@ def _scratch(spec: Spec) -> Place:
 def _map(shape: Shape, target: Reader, source: Reader) -> Kernel:
     axes, index = loop_axes(shape)
     return Kernel(axes, {target(index): source(index)})
+
+
+@lru_cache(256)  # expressions share their parts
+def _density(x: Scalar) -> float:
+    """The likely share of nonzeros: a mask keeps half, and a test for equality a quarter."""
+    match x.kind, x.args:
+        case "select", [condition, a, b]:
+            return _density(condition) * _density(a) + (1 - _density(condition)) * _density(b)
+        case "mul", [a, b]:
+            return _density(a) * _density(b)
+        case "div" | "neg" | "cast", [a, *_]:
+            return _density(a)
+        case "constant", _:
+            return float(x.data != 0)
+    return 0.25 if x.kind == "eq" else 0.5 if x.dtype == "bool" else x.data.buffer.density if x.kind == "load" else 1
 
 
 def _at_step(stack: Reader, step: Shape) -> Reader:
@@ -201,7 +217,9 @@ class _Lowering:
             case Item(position), [whole]:
                 place = self.results[whole][position]
             case _:
-                self.statements.append(Kernel(axes, {place.at(index): self.compute(node, index)}))
+                value = self.compute(node, index)
+                place.buffer.density = _density(value)
+                self.statements.append(Kernel(axes, {place.at(index): value}))
         self.readers[node] = place.at
 
     def fold(self, axes: Axes, target: Scalar, folded: Axes, body: Scalar, combine: p.Elementwise) -> None:

@@ -179,10 +179,7 @@ class _Scheduler:
             if slot % 3 == 0:
                 divided = [x for x in members if isinstance(x, Kernel) and x not in small]
                 cycles = sum(map(self.cycles, divided))
-                # Long work is cut finer than the threads, so that a slow thread takes less of it.
-                chunks = self.chunks_for(cycles) * (
-                    4 if self.threads > 1 and cycles > 100 * GRAIN * self.threads else 1
-                )
+                chunks = self.chunks_for(cycles)
                 steps.append(Stage([x for x in members if x in small], divided, chunks))
             elif slot % 3 == 1:
                 steps.append(Stage(members, chunks=self.row_chunks, tile="tile"))

@@ -7,6 +7,7 @@ into the thread's workspace when that makes it contiguous for many tiles.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from lamella.core.compiler.kernel import Buffer, Kernel, Place, dense_strides, m
 from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
 from lamella.core.dims import Size, product, symbol
 from lamella.core.dtypes import ITEMSIZE
-from lamella.core.scalar import walk
+from lamella.core.scalar import Scalar, walk
 
 FIRST_LEVEL_BYTES = 32 * 1024
 
@@ -101,16 +102,20 @@ class Contraction(Nest):
         scattered = reach * ITEMSIZE[right.dtype] > 2 * FIRST_LEVEL_BYTES and reuse >= 4 * self.height
         if stride(right, self.columns) == 1 and not scattered:
             return kernel
-        axes = kernel.reduced | {"column": length}
-        shape = tuple(axes.values())
-        panel = Buffer(right.dtype, product(shape))
-        self.workspace = self.workspace if self.workspace != 0 else panel.bytes  # the first panel is the widest
-        self.code.pointers[panel] = "%workspace"
-        self.code.written.add(panel)
-        packed = Place(panel, dense_strides(shape)).at(tuple(map(symbol, axes)))
-        source = moved(right, point | {self.columns: left + symbol("column")})
-        Loops(self.code, Kernel(axes, {packed: source}), self.target, self.sizes, 1).emit()
+        (panel,) = self.code.scratch((right.dtype, product(kernel.reduced.values()) * length))
+        packed = self.pack(right, panel, point | {self.columns: left}, length)
         return replace(kernel, body=self.left * moved(packed, {"column": symbol(self.columns) - left}))
+
+    def pack(self, factor: Scalar, panel: Buffer, corner: Point, length: int, not_finite: str | None = None) -> Scalar:
+        """Copies `length` elements along the last axis of `corner`, for each term. Gives the copy's element."""
+        axes, (*_, last) = self.kernel.reduced | {"column": length}, corner
+        packed = Place(panel, dense_strides(tuple(axes.values()))).at(tuple(map(symbol, axes)))
+        source = moved(factor, corner | {last: corner[last] + symbol("column")})
+        checks = [abs(source) < math.inf] if not_finite else []
+        copy = Loops(self.code, Kernel(axes, {packed: source}, checks), self.target, self.sizes, 1)
+        copy.failed = not_finite or self.failed
+        copy.emit()
+        return packed
 
     def tile(self, point: Point, top: Size, height: int, left: Size, width: int) -> None:
         def cells(row: Size) -> list[Cell]:

@@ -1,14 +1,16 @@
 """A graph compiled for this CPU, and the frames in which it runs."""
 
 import ctypes
+import time
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from lamella.core.compiler.cpu.machine import MachineCode
 from lamella.core.compiler.cpu.module import Module
 from lamella.core.compiler.cpu.target import Target
+from lamella.core.compiler.cpu.teamwork import Teamwork
 from lamella.core.compiler.cpu.threads import Pool, shared_pool
 from lamella.core.compiler.job import Job, Sizes, debug
 from lamella.core.compiler.lowering import lower
@@ -35,7 +37,7 @@ class Executable:
         debug(2, lambda: f"{len(self.kernels)} kernels in stages of {[stage.chunks for stage in self.stages]} chunks")
         debug(3, lambda: text)
         self.slots, self.timed, self.code = module.slots, module.timed, MachineCode(text, target)
-        self.run = self.code.function("run", ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+        self.run = self.code.function("run", ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         planner = Planner(compute + commit, module.workspaces, target.threads if self.parallel else 1)
         self.plan = lru_cache(64)(lambda sizes: planner.plan(dict(sizes)))
 
@@ -56,6 +58,7 @@ class Frame:
         self.sizes: Sizes | None = None
         self.arena = np.empty(0, np.uint8)
         self.pool: Pool | None = None
+        self.teamwork = Teamwork()
         self._fill({buffer: _address(array) for buffer, array in executable.constants.items()})
 
     def _fill(self, values: dict) -> None:  # type: ignore[type-arg]
@@ -88,7 +91,7 @@ class Frame:
             if array is not self.state[index]:
                 self.state[index], words[self.state_slots[index]] = array, _address(array)
         words[0] = 0
-        passed = self._in_parallel(steps) if self.executable.parallel else self.executable.run(self.address, steps)
+        passed = self._in_parallel(steps) if self.executable.parallel else self.executable.run(self.address, 0, steps)
         if self.executable.timed:
             debug(3, lambda: self._timings(steps))
         return passed, outputs
@@ -103,15 +106,25 @@ class Frame:
         return "\n".join(lines)
 
     def _in_parallel(self, steps: int) -> int:
-        pool = shared_pool(self.executable.target)
-        if pool.in_use.locked():  # another thread has the workers: this one runs every chunk itself
-            pool = Pool(self.executable.target, workers=0)
-        with pool.in_use:
-            if pool is not self.pool:
-                self._fill({"pool": pool.address, "run_chunks": pool.run_chunks})
-                self.pool = pool
-            try:
-                pool.wake()
-                return int(self.executable.run(self.address, steps))
-            finally:
-                pool.rest()
+        shared, done = shared_pool(self.executable.target), 0
+        while done < steps:
+            # If another thread has the workers, this one runs every chunk itself.
+            pool = shared if self.teamwork.together and not shared.in_use.locked() else self.alone
+            stop, start = min(done + self.teamwork.steps_to_take(), steps), time.perf_counter()
+            with pool.in_use:
+                if pool is not self.pool:
+                    self._fill({"pool": pool.address, "run_chunks": pool.run_chunks})
+                    self.pool = pool
+                try:
+                    pool.wake()
+                    if (reached := self.executable.run(self.address, done, stop)) < stop:
+                        return int(reached)
+                finally:
+                    pool.rest()
+            self.teamwork.note(stop - done, time.perf_counter() - start)
+            done = stop
+        return done
+
+    @cached_property
+    def alone(self) -> Pool:
+        return Pool(self.executable.target, workers=0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lamella.core.compiler.cpu.nest import Nest, Point
 from lamella.core.compiler.cpu.vectors import Accumulator, Cell, Value
-from lamella.core.compiler.kernel import loads, stride
+from lamella.core.compiler.kernel import Kernel, loads, stride
 from lamella.core.dims import Size, product
 from lamella.core.dtypes import is_float
 from lamella.core.scalar import Scalar, walk
@@ -15,14 +15,23 @@ LIGHT = 12
 """Expressions of at most this many operations are worth unrolling."""
 
 
+def is_wide(kernel: Kernel, chunks: int) -> bool:
+    """Whether it maps a matrix with enough columns for each chunk to have whole cache lines of every row."""
+    shape = list(kernel.axes.values())
+    return not kernel.body and len(shape) == 2 and isinstance(shape[1], int) and shape[1] >= 64 * chunks
+
+
 def vector_cells(point: Point, axis: str, start: Size, length: int, lanes: int) -> list[Cell]:
     """The vectors that cover a block along one axis."""
     return [Cell(point | {axis: start + at}, {axis: range(min(lanes, length - at))}) for at in range(0, length, lanes)]
 
 
 class Loops(Nest):
-    def emit(self, outer: Point | None = None) -> None:
-        kernel, self.outer = self.kernel, outer or {}
+    def fits(self) -> bool:
+        return True
+
+    def emit(self) -> None:
+        kernel = self.kernel
         self.body = walk([kernel.body]) if kernel.body else []
         self.epilogue = walk([*kernel.results, *kernel.stores])
         floats = [x.dtype for x in self.body + self.epilogue if is_float(x.dtype)]
@@ -30,6 +39,7 @@ class Loops(Nest):
         candidates = [*reversed(kernel.independent), *reversed(kernel.reduced)]
         axis = min(candidates, key=self.cost, default=None)
         *before, last = [None, None, *kernel.axes]
+        self.by_columns = self.chunks > 1 and is_wide(kernel, self.chunks)
         short = kernel.axes.get(last or "")
         with self.checking(self.lanes):
             if axis is None:
@@ -65,9 +75,11 @@ class Loops(Nest):
 
     def others(self, blocked: dict[str, int]) -> Iterator[Point]:
         """Loops over the parallel axes but those that the caller covers, in blocks of the given sizes."""
-        self.divide({axis: blocked.get(axis, 1) for axis in self.kernel.independent})
+        # Columns go first, as in products, so that a thread updates the weights that it uses.
+        order = sorted(self.kernel.independent, key=lambda axis: not (axis in blocked and self.by_columns))
+        self.divide({axis: blocked.get(axis, 1) for axis in order})
         with self.loops({axis: size for axis, size in self.kernel.axes.items() if axis not in blocked}) as point:
-            yield self.outer | point
+            yield point
 
     def compute(self, cells: list[Cell]) -> None:
         self.finish(cells, self.fold(cells, 8 if len(self.body) <= LIGHT else 1) if self.kernel.body else ())

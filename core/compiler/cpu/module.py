@@ -9,7 +9,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from lamella.core.compiler.cpu.builder import Builder
 from lamella.core.compiler.cpu.contraction import Contraction
 from lamella.core.compiler.cpu.functions import expand
-from lamella.core.compiler.cpu.loops import Loops
+from lamella.core.compiler.cpu.loops import Loops, is_wide
+from lamella.core.compiler.cpu.sparse import SparseContraction
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.threads import flushing_denormals
 from lamella.core.compiler.cpu.vectors import Vectors
@@ -37,9 +38,9 @@ class Module:
         self._declarations: set[str] = set()
 
     def text(self, compute: Sequence[Step], commit: Sequence[Step]) -> str:
-        """`run(frame, steps)` returns the number of steps that passed their checks."""
+        """`run(frame, start, stop)` takes that range of steps. It returns `stop`, or the step whose check failed."""
         code = Builder()
-        with flushing_denormals(code, self.target) as restore, code.loop(0, symbol("steps")) as step:
+        with flushing_denormals(code, self.target) as restore, code.loop(symbol("start"), symbol("stop")) as step:
             self._set(code, "step", step)
             self._steps(code, compute)
             failed = code.new(f"load atomic i64, ptr {self._slot(code, 'failed')} monotonic, align 8")
@@ -48,7 +49,7 @@ class Module:
                 code.leave(f"i64 {code.size(step)}")
             self._steps(code, commit)
         self._declarations |= code.declarations
-        run = f"define i64 @run(ptr %frame, i64 %steps) #0 {code.text(self._prologue(code, {'steps'}), 'i64 %steps')}"
+        run = f"define i64 @run(ptr %frame, i64 %start, i64 %stop) #0 {code.text(self._prologue(code, {'start', 'stop'}), 'i64 %stop')}"
         attributes = (
             f'attributes #0 = {{ nounwind "no-stack-arg-probe" "min-legal-vector-width"="{self.target.vector_bits}" }}'
         )
@@ -141,10 +142,10 @@ class Module:
     ) -> tuple[str, list[str]]:
         pointers = {buffer: f"%buffer{index}" for index, buffer in enumerate(used)}
         code = Vectors(dict(pointers), set(buffers(kernel.writes)))
-        arguments = code, kernel.with_axes_merged().changed(expand), self.target, sizes, chunks
-        nest = contraction if (contraction := Contraction(*arguments)).fits() else Loops(*arguments)
-        nest.emit()
-        self.workspaces.append(nest.workspace)
+        kernel = kernel if chunks > 1 and is_wide(kernel, chunks) else kernel.with_axes_merged()
+        arguments = code, kernel.changed(expand), self.target, sizes, chunks
+        next(nest for kind in (SparseContraction, Contraction, Loops) if (nest := kind(*arguments)).fits()).emit()
+        self.workspaces += code.workspaces
         parameters = ["ptr %failed", *(f"ptr noalias {name}" for name in ("%workspace", *pointers.values()))]
         return self._define("kernel", code, ", ".join(parameters + [f"i64 %{name}" for name in code.free])), list(
             code.free

@@ -22,7 +22,7 @@ class Nest:
         self.code, self.kernel, self.target, self.sizes, self.chunks = code, kernel, target, sizes, chunks
         self.divided: str | None = None
         self.passed: dict[int, Accumulator] = {}
-        self.workspace: Size = 0
+        self.failed = "%failed"
 
     def likely(self, size: Size) -> int:
         return resolve(size, self.sizes)
@@ -140,7 +140,7 @@ class Nest:
 
     @contextmanager
     def checking(self, lanes: int) -> Iterator[None]:
-        """Gathers the checks of the block in registers, then sets `%failed` if any did not hold."""
+        """Gathers the checks of the block in registers, then sets the flag `failed` if any did not hold."""
         code = self.code
         if self.kernel.checks:
             self.passed = {width: Accumulator(code, Value("-1", "int32"), width) for width in (1, lanes)}
@@ -148,4 +148,4 @@ class Nest:
         for passed in self.passed.values():
             holds = self._all(code.apply("lt", "bool", passed.get(), Value("0", "int32")))
             with code.when(code.pure(f"xor {holds}, true")):
-                code.do("store atomic i64 1, ptr %failed monotonic, align 8")
+                code.do(f"store atomic i64 1, ptr {self.failed} monotonic, align 8")

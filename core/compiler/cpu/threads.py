@@ -19,7 +19,6 @@ from lamella.core.dims import Size, symbol
 # The pool's shared memory, in int64 words. Those that different threads write lie in different cache lines.
 TICKET, STAGE, FRAME, CHUNKS, THREADS, ACTIVE, FINISHED, OPEN = 0, 1, 2, 3, 4, 16, 32, 48
 WORDS_APART = 16
-CHUNKS_PER_THREAD = 4
 
 IDLE_SPINS = 20_000
 """A few hundred microseconds: long enough to span the Python between two calls."""
@@ -120,7 +119,7 @@ class Pool:
     def __init__(self, target: Target, workers: int) -> None:
         self.code = _machine_code(target)
         self.run_chunks = self.code.address("run_chunks")
-        self.words = (ctypes.c_int64 * (OPEN + WORDS_APART * CHUNKS_PER_THREAD * target.threads))()
+        self.words = (ctypes.c_int64 * (OPEN + WORDS_APART * target.threads))()
         self.words[THREADS] = target.threads
         self.address = ctypes.addressof(self.words)
         self.in_use = threading.Lock()

@@ -7,7 +7,7 @@ read or written out of bounds.
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from lamella.core.compiler.cpu.builder import Builder
 from lamella.core.compiler.kernel import Buffer, offset_of, stride
@@ -100,6 +100,17 @@ class Vectors(Builder):
     def __init__(self, pointers: dict[Buffer, str], written: set[Buffer]) -> None:
         super().__init__()
         self.pointers, self.written = pointers, written
+        self.workspaces: list[Size] = []
+
+    def scratch(self, *arrays: tuple[str, Size]) -> list[Buffer]:
+        """Buffers of (dtype, size), side by side in the thread's workspace, in place of any before."""
+        buffers, end = [Buffer(*array) for array in arrays], cast(Size, 0)
+        for buffer in buffers:
+            self.pointers[buffer] = self.pointer("i8", "%workspace", end)
+            end += (buffer.bytes + 63) // 64 * 64
+        self.written.update(buffers)
+        self.workspaces.append(end)
+        return buffers
 
     def value(self, root: Scalar, cell: Cell) -> Value:
         for x in topological([root], lambda x: () if x in cell.known else x.args):
