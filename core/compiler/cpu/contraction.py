@@ -61,6 +61,8 @@ class Contraction(Nest):
                     self.kernel = self.with_panel(point, left, length)
                     with self.loops(outer_rows) as outer:
                         for row, height in self.row_blocks(top, bottom):
+                            if self.kernel is not kernel and not outer:
+                                self.prefetch(point, left + length, length, row - top, height, bottom - top)
                             self.tile(point | outer, row, height, left, length)
                     self.kernel = kernel
 
@@ -105,6 +107,14 @@ class Contraction(Nest):
         (panel,) = self.code.scratch((right.dtype, product(kernel.reduced.values()) * length))
         packed = self.pack(right, panel, point | {self.columns: left}, length)
         return replace(kernel, body=self.left * moved(packed, {"column": symbol(self.columns) - left}))
+
+    def prefetch(self, point: Point, left: Size, length: int, done: Size, height: int, rows: Size) -> None:
+        """Each tile asks for its share of the next panel, which then arrives during the arithmetic."""
+        if len(self.kernel.reduced) == 1 and stride(self.right, self.columns) == 1:
+            ((axis, depth),) = self.kernel.reduced.items()
+            with self.code.loop(*(self.code.integer("udiv", depth * n, rows) for n in (done, done + height))) as term:
+                for column in range(0, length, self.code.line(self.right.dtype)):
+                    self.code.prefetch(self.right, point | {axis: term, self.columns: left + column})
 
     def pack(self, factor: Scalar, panel: Buffer, corner: Point, length: int, not_finite: str | None = None) -> Scalar:
         """Copies `length` elements along the last axis of `corner`, for each term. Gives the copy's element."""

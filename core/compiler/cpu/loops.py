@@ -88,8 +88,12 @@ class Loops(Nest):
         # A long fold waits on its accumulator, so several run side by side.
         long = self.likely(product(self.kernel.reduced.values())) > 8
         vectors = (8 if self.kernel.factors else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
+        vectors = -(-self.code.line("float32") // self.lanes) if self.by_columns else vectors
         for point in self.others({axis: vectors * self.lanes}):
             for start, length in self.blocks(axis, [vectors * self.lanes, self.lanes]):
+                for x in self.kernel.reads if self.by_columns else ():  # the processor cannot foresee the next row
+                    if stride(x, axis) == 1 and not x.args:
+                        self.code.prefetch(x, {name: at + 1 for name, at in point.items()} | {axis: start})
                 self.compute(vector_cells(point, axis, start, length, self.lanes))
 
     def along_two(self, axis: str, short: str, width: int) -> None:

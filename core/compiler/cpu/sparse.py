@@ -5,6 +5,7 @@ They are added in the same order as in the dense product, so the result is the s
 """
 
 from dataclasses import replace
+from itertools import product
 
 from lamella.core.compiler.cpu.contraction import Contraction
 from lamella.core.compiler.cpu.loops import Loops, vector_cells
@@ -45,8 +46,13 @@ class SparseContraction(Contraction):
         """Every chunk takes the same sample, so all divide the work in the same way."""
         code, lines, count = self.code, self.kernel.axes[self.lines], self.counter(0)
         with code.when(code.compare("sgt", lines * self.depth, 0)), code.loop(0, SAMPLES) as n:
-            point = {self.lines: code.integer("urem", n * 61, lines), self.terms: code.integer("urem", n * 37 + code.integer("udiv", n, 16), self.depth)}
-            count.set(code.apply("add", "int64", count.get(), code.value(self.sparse.cast("bool").cast("int64"), Cell(point))))
+            point = {
+                self.lines: code.integer("urem", n * 61, lines),
+                self.terms: code.integer("urem", n * 37 + code.integer("udiv", n, 16), self.depth),
+            }
+            count.set(
+                code.apply("add", "int64", count.get(), code.value(self.sparse.cast("bool").cast("int64"), Cell(point)))
+            )
         return self.number(count.get())
 
     def counter(self, start: int) -> Accumulator:
@@ -65,7 +71,11 @@ class SparseContraction(Contraction):
         self.panel, self.results, self.values, self.places, self.starts = code.scratch(
             *((dtype, size) for size in sizes), ("int32", sizes[-1]), ("int64", band + 1)
         )
-        self.divided = self.across if self.columns == self.across and self.chunks > 1 and whole >= vectors * self.chunks * 4 else None
+        self.divided = (
+            self.across
+            if self.columns == self.across and self.chunks > 1 and whole >= vectors * self.chunks * 4
+            else None
+        )
         first, last = 0, self.kernel.axes[self.lines]
         if self.chunks > 1 and not self.divided:
             blocks = code.integer("udiv", last + 15, 16)
@@ -85,8 +95,15 @@ class SparseContraction(Contraction):
                 with code.loop(top, bottom, BLOCK) as start:
                     count = code.smaller(BLOCK, bottom - start)
                     with code.loop(0, count) as line:
+                        self.prefetch_results(start, line, left, length)
                         self.multiply(start - top + line, line, length)
                     self.epilogue(start, count, left, length)
+
+    def prefetch_results(self, top: Size, line: Size, left: Size, length: int) -> None:
+        """A transposed block lands in many rows, too far apart for the processor to foresee."""
+        for target in self.kernel.writes if self.columns == self.lines else ():
+            for row, column in product(range(0, length, BLOCK), range(0, BLOCK, self.code.line(target.dtype))):
+                self.code.prefetch(target, {self.lines: top + column, self.across: left + line + row})
 
     def put(self, buffer: Buffer, offset: Size, value: Value) -> None:
         self.code.store(load(buffer, offset), Cell({}), value)

@@ -225,6 +225,18 @@ class Vectors(Builder):
             return Value(self.pure(f"icmp ne {value}, zeroinitializer"), "bool", value.lanes)
         return value
 
+    def line(self, dtype: str) -> int:
+        """Elements in a cache line."""
+        return 64 // ITEMSIZE[dtype]
+
+    def prefetch(self, x: Scalar, point: dict[str, Size]) -> None:
+        """Starts fetching the cache line of an element, which need not exist."""
+        buffer = x.data.buffer
+        offset = self.size(substitute(x.data.offset, point) * ITEMSIZE[buffer.dtype])
+        address = self.pure(f"getelementptr i8, ptr {self.pointers[buffer]}, i64 {offset}")
+        hints = int(buffer in self.written), 2, 1  # for writing; into the second-level cache; data
+        self.do(self.call("void", "llvm.prefetch.p0", ("ptr", address), *(("i32", str(hint)) for hint in hints)))
+
     def store(self, target: Scalar, cell: Cell, value: Value) -> None:
         buffer, offsets = target.data.buffer, cell.offsets(target)
         extra = self.value(target.args[0], cell) if target.args else None
