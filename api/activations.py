@@ -1,16 +1,10 @@
 """Activation functions."""
 
-from lamella.layers.activations import (
+from lamella.core.ops import (
     elu,
-    exponential,
-    gelu,
-    get,
     hard_sigmoid,
     leaky_relu,
-    linear,
     log_softmax,
-    mish,
-    relu,
     relu6,
     selu,
     sigmoid,
@@ -21,6 +15,7 @@ from lamella.layers.activations import (
     swish,
     tanh,
 )
+from lamella.layers.activations import exponential, gelu, get, linear, mish, relu
 
 __all__ = [
     "elu",

@@ -77,7 +77,7 @@ class Configurable:
                 match signature.parameters[name].kind:
                     case Parameter.VAR_KEYWORD:
                         given |= {key: fields[key] for key in self._always_configured if key in fields} | value
-                    case Parameter.VAR_POSITIONAL if value and type(self).get_config is Configurable.get_config:
+                    case Parameter.VAR_POSITIONAL if value and type(self).get_config.__module__.startswith("lamella."):
                         raise NotImplementedError(f"{type(self).__name__} takes *{name}, so it must define get_config.")
                     case Parameter.POSITIONAL_OR_KEYWORD | Parameter.KEYWORD_ONLY:
                         given[name] = value

@@ -1,6 +1,7 @@
 """Turning what users pass into tensors, and choosing the type that operands share."""
 
 from functools import reduce
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,8 @@ TensorLike: TypeAlias = Any
 def as_array(x: Any, dtype: str | None = None) -> Array:
     """Plain data as an array of a supported type, not copied if it is one already."""
     array = x if is_array(x) else np.asarray(x)
+    if array.dtype == object and all(isinstance(item, Real | np.bool_) for item in array.flat):
+        array = array.astype(dtype or floatx())  # as a table of mixed columns gives
     if array.dtype.kind not in "biuf":
         raise DTypeError(
             f"lamella got a {type(x).__name__} with elements of dtype {array.dtype}, but expected numbers.\n"
@@ -59,18 +62,13 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
 
     Python numbers, and NumPy's floats, take the type of the tensors beside them when they fit it.
     """
-    tensors = [as_tensor(x) if isinstance(x, Operand) or not isinstance(x, int | float | Dim) else x for x in operands]
-    strong = [
-        tensor.dtype
-        for x, tensor in zip(operands, tensors, strict=True)
-        if isinstance(tensor, Tensor) and (isinstance(x, Operand) or not is_float(tensor.dtype))
-    ]
-    dtype = reduce(promote, strong, "bool")
-    if not any(isinstance(x, Operand) for x in operands) or not is_float(dtype):
-        for x in tensors:
-            if not (dtype in INTEGERS and _fits(x, dtype)) and not (is_float(dtype) and not isinstance(x, Tensor)):
+    dtype = reduce(promote, [x.dtype for x in operands if isinstance(x, Operand)], "bool")
+    if not is_float(dtype):
+        plain = [x for x in operands if not isinstance(x, Operand)]
+        for x in sorted(plain, key=lambda x: isinstance(x, int | float)):
+            if not (isinstance(x, int | float) and (is_float(dtype) or (dtype in INTEGERS and _fits(x, dtype)))):
                 dtype = promote(dtype, as_tensor(x).dtype)
-    return [as_tensor(x if is_array(x) else tensor, dtype) for x, tensor in zip(operands, tensors, strict=True)]
+    return [as_tensor(x, dtype) for x in operands]
 
 
 def _fits(x: Any, dtype: str) -> bool:

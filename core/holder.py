@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from lamella.core import ops
 from lamella.core.config import Configurable
@@ -26,7 +26,7 @@ def contents(value: Any) -> Iterator[Any]:
 class Holder(Configurable):
     """Tracks by looking: whatever is in an attribute, or in a list, tuple or dict there, belongs to it."""
 
-    _untracked: tuple[str, ...] = ("_arguments",)
+    _untracked: ClassVar[tuple[str, ...]] = ("_arguments",)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls, *args, **kwargs)

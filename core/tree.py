@@ -13,6 +13,17 @@ def flatten(structure: Any) -> list[Any]:
     return optree.tree_leaves(structure)
 
 
+def take_apart(structure: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    """The leaves, and a hashable description whose `unflatten` puts them back."""
+    return optree.tree_flatten(structure)
+
+
+def with_paths(structure: Any) -> dict[tuple[Any, ...], Any]:
+    """Each leaf, under the keys and positions that lead to it."""
+    paths, leaves, _ = optree.tree_flatten_with_path(structure)
+    return dict(zip(paths, leaves, strict=True))
+
+
 def map_structure(function: Callable[..., Any], *structures: Any) -> Any:
     """The structure with `function` applied to the matching leaves of `structures`."""
     return optree.tree_map(function, *structures)

@@ -5,26 +5,6 @@ from typing import Any, TypeAlias
 from lamella.core import ops
 from lamella.core.config import Registry
 from lamella.core.convert import TensorLike
-from lamella.core.ops import (
-    elu,
-    hard_sigmoid,
-    leaky_relu,
-    log_softmax,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    softmax,
-    softplus,
-    softsign,
-    swish,
-    tanh,
-)
-
-__all__ = [
-    "elu", "exponential", "gelu", "get", "hard_sigmoid", "leaky_relu", "linear", "log_softmax", "mish", "relu", "relu6",
-    "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "swish", "tanh",
-]  # fmt: skip
 
 ActivationLike: TypeAlias = Any
 """A function, its name, or None for `linear`."""
@@ -50,13 +30,16 @@ def exponential(x: TensorLike) -> Any:
 
 
 def mish(x: TensorLike) -> Any:
-    return ops.multiply(x, tanh(softplus(x)))
+    return ops.multiply(x, ops.tanh(ops.softplus(x)))
 
 
 _registry = Registry("activation")
-for _name in __all__:
-    if _name != "get":
-        _registry.add(globals()[_name], _name)
+for _function in linear, relu, gelu, exponential, mish:
+    _registry.add(_function)
+for (
+    _name
+) in "elu hard_sigmoid leaky_relu log_softmax relu6 selu sigmoid silu softmax softplus softsign swish tanh".split():
+    _registry.add(getattr(ops, _name), _name)
 
 
 def get(identifier: ActivationLike) -> Any:

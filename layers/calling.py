@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import optree
 
 from lamella.core import tree
@@ -76,7 +77,7 @@ def as_tensors(value: Any, float_type: str | None) -> Any:
     def convert(x: Any) -> Any:
         if hasattr(x, "to_numpy"):
             x = x.to_numpy(float_type or "float32")
-        if not (is_array(x) or hasattr(x, "__array__") and getattr(x, "ndim", 0) or isinstance(x, Tensor)):
+        if not (isinstance(x, Tensor) or is_array(x) or (hasattr(x, "__array__") and np.ndim(x))):
             return x
         tensor = as_tensor(x)
         cast = as_tensor(tensor, float_type) if float_type and is_float(tensor.dtype) else tensor

@@ -1,5 +1,6 @@
 """The fully connected layer."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 from lamella.core import ops
@@ -27,7 +28,7 @@ class Dense(Layer):
     bias_initializer: InitializerLike = "zeros"
     kernel_regularizer: RegularizerLike = None
     bias_regularizer: RegularizerLike = None
-    activity_regularizer: RegularizerLike = None
+    _: KW_ONLY
     kernel_constraint: ConstraintLike = None
     bias_constraint: ConstraintLike = None
 

@@ -101,7 +101,7 @@ class TruncatedNormal(RandomNormal):
 class _Scaled(_Random):
     """Variance `scale / fan`, where the fan counts a unit's inputs, its outputs, or their average."""
 
-    _recipe: tuple[float, str, str]
+    _recipe = 1.0, "fan_in", "uniform"
 
     def _values(self, shape: tuple[int, ...]) -> Any:
         scale, mode, distribution = self._recipe

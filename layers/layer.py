@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 from lamella.core import tree
 from lamella.core.convert import TensorLike, as_tensor
@@ -75,7 +75,7 @@ class Layer(Holder):
 
     built = False
     supports_masking = False
-    _untracked = ("_arguments", "_calls")
+    _untracked: ClassVar[tuple[str, ...]] = ("_arguments", "_calls")
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 
 from lamella.core import ops, tree
 from lamella.core.convert import as_array, as_tensor
@@ -14,6 +13,8 @@ from lamella.core.dtypes import floatx
 from lamella.core.errors import DTypeError, NonFiniteError, OutOfRangeError, ShapeError, require
 from lamella.core.operand import Concrete
 from lamella.layers.calling import is_numbers
+
+BLOCK = 1 << 16
 
 
 class Data(NamedTuple):
@@ -39,8 +40,8 @@ class Data(NamedTuple):
 
     def named(self) -> dict[str, Array]:
         """Each array, under a name such as `x['age']`."""
-        paths, arrays, _ = optree.tree_flatten_with_path(self._asdict())
-        return {name + "".join(f"[{key!r}]" for key in keys): x for (name, *keys), x in zip(paths, arrays, strict=True)}
+        leaves = tree.with_paths(self._asdict())
+        return {name + "".join(f"[{key!r}]" for key in keys): array for (name, *keys), array in leaves.items()}
 
     @property
     def rows(self) -> int:
@@ -68,9 +69,14 @@ class Data(NamedTuple):
         return self.take(slice(cut)), self.take(slice(cut, None))
 
     def extreme_rows(self, count: int) -> Array:
-        """At least `count` rows, among them those with each array's least and greatest value, or its first NaN."""
-        found = [int(at) * len(x) // x.size for x in tree.flatten(self) if x.size for at in (x.argmin(), x.argmax())]
-        return np.resize(np.array(found or [0], "int32"), math.ceil(len(found or [0]) / count) * count)
+        """Whole batches of the rows likeliest to be refused.
+
+        They hold each array's least and greatest value, or its first NaN, and a target that is not a whole number.
+        """
+        found = [(x, at) for x in tree.flatten(self) if x.size for at in (x.argmin(), x.argmax())]
+        found += [(y, _first_fraction(y)) for y in tree.flatten(self.y) if y.size and y.dtype.kind == "f"]
+        rows = np.array([int(at) * len(x) // x.size for x, at in found] or [0], "int32")
+        return np.resize(rows, math.ceil(len(rows) / count) * count)
 
     def check_finite(self, who: str, rows: Any = None) -> None:
         """Raises for the first NaN or infinity, among `rows` if they are given."""
@@ -84,7 +90,7 @@ class Data(NamedTuple):
                 )
 
     def class_weighted(self, class_weight: Mapping[int, float] | None, classes: int | None, rank: int) -> "Data":
-        """With each sample's weight multiplied by that of its class. The output has `rank` axes, the last of size `classes`."""
+        """With each sample weighted by its class too. The model's output has `rank` axes, the last of `classes`."""
         if class_weight is None:
             return self
         require(is_array(self.y), "fit", "class_weight", class_weight, "none, unless the targets are one array")
@@ -99,6 +105,15 @@ class Data(NamedTuple):
         if self.sample_weight is not None:
             weights = (weights.T * to_host(self.sample_weight).T).T
         return self._replace(sample_weight=contiguous(weights))
+
+
+def _first_fraction(array: Array) -> int:
+    """Looks a block at a time, so that it stops early and needs little memory."""
+    for start in range(0, array.size, BLOCK):
+        block = array.ravel()[start : start + BLOCK]
+        if (fractional := block.round() != block).any():
+            return start + int(fractional.argmax())
+    return 0
 
 
 def _arrays(who: str, name: str, value: Any) -> Any:

@@ -27,28 +27,18 @@ CALL_SECONDS = 0.03
 """Compiled code runs for about this long at a time, so that progress shows and Ctrl-C is heard."""
 
 
-@dataclass
 class Batches:
-    """A pass over `rows` rows, `size` at a time, that ends after `limit` steps."""
+    """A pass over `rows` rows that ends after `limit` steps. As in Keras, a limit alone sets the batch size."""
 
-    who: str
-    rows: int
-    size: int
-    limit: int | None = None
-    seconds_per_step: float = math.inf
-
-    def __post_init__(self) -> None:
-        for name, value in ("batch_size", self.size), ("steps", self.limit):
+    def __init__(self, who: str, rows: int, size: int | None, limit: int | None = None) -> None:
+        for name, value in ("batch_size", size), ("steps", limit):
             require(
-                value is None or (hasattr(value, "__index__") and value > 0),
-                self.who,
-                name,
-                value,
-                "a positive integer",
+                value is None or (hasattr(value, "__index__") and value > 0), who, name, value, "a positive integer"
             )
-        self.size = min(int(self.size), self.rows)
-        whole = math.ceil(self.rows / self.size) if self.rows else 1
-        self.steps = min(self.limit or whole, whole)
+        self.who, self.rows, self.seconds_per_step = who, rows, math.inf
+        self.size = min(int(size or (math.ceil(rows / limit) if limit else 32)), rows)
+        whole = math.ceil(rows / self.size) if rows else 1
+        self.steps = min(int(limit or whole), whole)
 
     def run(
         self, phase: str, callbacks: CallbackList, step: Callable[[int, slice], Any], stopped: Callable[[], bool]

@@ -56,6 +56,13 @@ class Model(Trainer):
             raise NotImplementedError(f"{self} must define `call`, or be made with `Model(inputs, outputs)`.")
         return self._wiring.run(inputs, mask)
 
+    def get_config(self) -> dict[str, Any]:
+        if type(self) is Functional:
+            raise NotImplementedError(
+                f"{self} is functional, and its wiring has no config.\nUse `copy.deepcopy` or pickle."
+            )
+        return super().get_config()
+
     @property
     def layers(self) -> list[Layer]:
         """The layers directly inside."""
@@ -88,7 +95,7 @@ class Model(Trainer):
 
     @property
     def output_names(self) -> list[str] | None:
-        return self._wiring and self._wiring.output_names
+        return self._wiring.output_names if self._wiring else None
 
     def _declared_inputs(self) -> list[Any]:
         return self._wiring.flat_inputs if self._wiring else []

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import optree
-
-from lamella.core import ops
+from lamella.core import ops, tree
 from lamella.core.errors import ShapeError, unknown
 from lamella.core.tensor import Tensor
 from lamella.models import metrics
@@ -23,13 +21,13 @@ class Outputs(NamedTuple):
 
     @classmethod
     def of(cls, y_pred: Any, names: Sequence[str] | None) -> "Outputs":
-        paths, values, _ = optree.tree_flatten_with_path(y_pred)
+        paths = tree.with_paths(y_pred)
         if isinstance(y_pred, dict) or names is None:
             names = [
                 "_".join(map(str, path)) if isinstance(y_pred, dict) else f"output_{i + 1}"
                 for i, path in enumerate(paths)
             ]
-        return cls(list(names), values)
+        return cls(list(names), list(paths.values()))
 
     def match(self, what: str, given: Any, shared: bool = True) -> list[Any]:
         """One item for each output, from a dict by name or a list by position. With `shared`, one serves all."""
@@ -143,7 +141,7 @@ class Objectives:
                     prefix = f"{outputs.names[index]}_" * several
                     name = prefix + "weighted_" * (weighted and prefix + metric.name in built) + metric.name
                     repeats = sum(
-                        other == name or other.rpartition("_")[0] == name and other[-1].isdigit() for other in built
+                        other == name or (other.rpartition("_")[0] == name and other[-1].isdigit()) for other in built
                     )
                     built[f"{name}_{repeats}" if name in built else name] = metric, index, bool(weighted)
         return built

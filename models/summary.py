@@ -22,7 +22,8 @@ from lamella.models.sequential import Sequential
 def _total(label: str, variables: Sequence[Variable]) -> str:
     size = float(sum(math.prod(x.shape) * ITEMSIZE[x.dtype] for x in variables))
     power = min(int(math.log(max(size, 1), 1024)), 3)
-    return f" {label} params: {sum(math.prod(x.shape) for x in variables):,} ({size / 1024**power:.2f} {('B', 'KB', 'MB', 'GB')[power]})"
+    count, unit = sum(math.prod(x.shape) for x in variables), ("B", "KB", "MB", "GB")[power]
+    return f" {label} params: {count:,} ({size / 1024**power:.2f} {unit})"
 
 
 def _rows(model: Model, expand_nested: bool, depth: int = 0) -> Iterator[dict[str, str]]:

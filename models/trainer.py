@@ -32,7 +32,7 @@ from lamella.optim.optimizer import check_finite
 
 
 class Trainer(Layer):
-    """Override `compute_loss`, `train_step`, `test_step` or `predict_step`: they are compiled like the built-in ones."""
+    """Override `compute_loss`, `train_step`, `test_step` or `predict_step`: each is compiled as the default is."""
 
     optimizer = history = loss = None  # type: Any
     stop_training = stop_evaluating = stop_predicting = run_eagerly = False
@@ -271,11 +271,11 @@ class Trainer(Layer):
             held_out = Data.of("fit's validation", *validation_data)
         elif validation_split:
             data, held_out = data.split(validation_split)
-        size, mode, history = _or_default(batch_size), verbosity("fit", verbose), History()
-        batches = Batches("fit", data.rows, size, steps_per_epoch)
+        mode, history = verbosity("fit", verbose), History()
+        batches = Batches("fit", data.rows, batch_size, steps_per_epoch)
         validation = held_out and (
             held_out,
-            Batches("fit's validation", held_out.rows, _or_default(validation_batch_size, size), validation_steps),
+            Batches("fit's validation", held_out.rows, validation_batch_size or batch_size, validation_steps),
         )
 
         def validates(epoch: int) -> bool:
@@ -302,7 +302,7 @@ class Trainer(Layer):
         """The loss and the metrics over the data: a dict, a list in the order of `metrics_names`, or the loss alone."""
         self._compiled("evaluate")
         data = Data.of("evaluate", x, y, sample_weight)
-        batches = Batches("evaluate", data.rows, _or_default(batch_size), steps)
+        batches = Batches("evaluate", data.rows, batch_size, steps)
         hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=batches.steps)
         return self._listed(loop.evaluate(self, data, batches, hooks, verbosity("evaluate", verbose)), return_dict)
 
@@ -316,7 +316,7 @@ class Trainer(Layer):
     ) -> Any:
         """The outputs for all rows, as NumPy arrays. Several threads may call this at once."""
         data = Data.of("predict", x)
-        batches = Batches("predict", data.rows, _or_default(batch_size), steps)
+        batches = Batches("predict", data.rows, batch_size, steps)
         hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=batches.steps)
         return loop.predict(self, data.x, batches, hooks, verbosity("predict", verbose))
 
@@ -343,7 +343,3 @@ class Trainer(Layer):
             x = Data.of("predict_on_batch", x).x
         structure, stacks = self._function("predict").flat_steps(1, (x,))
         return structure.unflatten([to_host(stack)[0, ...] for stack in stacks])
-
-
-def _or_default(batch_size: int | None, default: int = 32) -> int:
-    return default if batch_size is None else batch_size

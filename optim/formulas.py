@@ -134,7 +134,7 @@ def sparse_categorical_crossentropy(
     y_true: TensorLike, y_pred: TensorLike, from_logits: bool = False, ignore_class: int | None = None, axis: int = -1
 ) -> Tensor:
     """`-log(y_pred[label])`. Samples of `ignore_class` are masked out."""
-    scores = ops.moveaxis(_log_probabilities(*floating(y_pred), from_logits, axis), axis, -1)
+    scores = ops.moveaxis(_log_probabilities(floating(y_pred)[0], from_logits, axis), axis, -1)
     classes = labels("sparse_categorical_crossentropy", y_true, scores, ignore_class)
     chosen = ops.one_hot(classes, scores.shape[-1], dtype="bool")
     result = ops.negative(ops.sum(ops.where(chosen, scores, 0), -1))

@@ -51,7 +51,7 @@ class RMSprop(Optimizer):
         _require_fractions(self, "rho", "momentum")
 
     def slot_groups(self) -> list[tuple[str, ...]]:
-        return [("velocity",)] + [("momentum",)] * bool(self.momentum) + [("average_gradient",)] * self.centered
+        return [("velocity",), *[("momentum",)] * bool(self.momentum), *[("average_gradient",)] * self.centered]
 
     def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
         spread = power = self.rho * slots["velocity"] + (1 - self.rho) * (gradient * gradient)

@@ -73,7 +73,7 @@ class Function:
         return structure.unflatten(stacks)
 
     def flat_steps(self, count: int, args: tuple[Any, ...]) -> tuple[optree.PyTreeSpec, list[Array]]:
-        leaves, structure = optree.tree_flatten(args)
+        leaves, structure = tree.take_apart(args)
         streamed = sum(structure.child(index).num_leaves for index in range(self.batched))
         arrays, constants = [], []
         for position, leaf in enumerate(leaves):
@@ -191,9 +191,8 @@ class Function:
             program = trace()
         if old and program.same_as(old):
             old.job, program = program.job, old  # the new checks name today's layers
-        elif Watch(self.function).sees_user_code:
-            if reason := impurity(program, trace):
-                raise NeedsValue(reason, None)
+        elif Watch(self.function).sees_user_code and (reason := impurity(program, trace)):
+            raise NeedsValue(reason, None)
         self._programs[key] = program
         self._fresh.add(key)
         if len(self._programs) > MAX_PROGRAMS:
@@ -227,7 +226,7 @@ def _eagerly(
         parts = [x[step * len(x) // count : (step + 1) * len(x) // count] for x in arrays[:streamed]]
         try:
             with transaction():
-                leaves, structure = optree.tree_flatten(call([as_tensor(x) for x in parts + arrays[streamed:]]))
+                leaves, structure = tree.take_apart(call([as_tensor(x) for x in parts + arrays[streamed:]]))
                 results.append([to_device(as_tensor(leaf).array) for leaf in leaves])
         except Exception as error:
             error.steps_done = step  # type: ignore[attr-defined]

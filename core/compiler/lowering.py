@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -103,7 +103,7 @@ class _Lowering:
         self.elements: dict[tuple[int, Shape], Scalar] = {}
 
     def graph(
-        self, graph: Graph, inputs: list[Reader], targets: dict[int, Reader], updates: dict[int, Reader]
+        self, graph: Graph, inputs: list[Reader], targets: Mapping[int, Reader], updates: Mapping[int, Reader]
     ) -> tuple[list[Statement], list[Statement]]:
         """Statements that write outputs, by position, to `targets`, and those that then write `updates`."""
         self.readers |= dict(zip(graph.inputs, inputs, strict=True))
@@ -201,7 +201,8 @@ class _Lowering:
                 self.fold(axes, place.at(index), folded, self.element(a, left) * self.element(b, right), p.ADD)
             case p.Pad() as op, [x]:
                 self.statements.append(zeros)
-                self.copy(x, lambda i: place.at(op.interior(x.shape).source(i, node)))
+                interior = op.interior(x.shape)
+                self.copy(x, lambda i: place.at(interior.source(i, node)))
             case p.Concatenate(axis) as op, parts:
                 for part, start in zip(parts, op.starts(*parts), strict=False):
                     self.copy(part, place._replace(offset=start * place.strides[axis]).at)

@@ -7,8 +7,8 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
-import optree
 
+from lamella.core import tree
 from lamella.core.compiler.job import Frame, Job, Sizes
 from lamella.core.compiler.watch import is_library
 from lamella.core.convert import as_tensor
@@ -27,7 +27,7 @@ class Program:
         trace, arguments = Trace(), [Tensor(*spec) for spec in specs]
         try:
             with using(trace=trace, tapes=0):
-                leaves, self.structure = optree.tree_flatten(function(arguments))
+                leaves, self.structure = tree.take_apart(function(arguments))
                 results = [as_tensor(leaf) for leaf in leaves]
         finally:
             Edits.traces += 1

@@ -46,7 +46,7 @@ class Segmented:
             self.segments.append((part, None if level % 2 else build(part)))
 
     def frame(self) -> Frame:
-        frames = [executable and executable.frame() for _, executable in self.segments]
+        frames = [executable.frame() if executable else None for _, executable in self.segments]
 
         def step(arguments: list[Array], state: Sequence[Array], sizes: Sizes) -> list[Array] | None:
             values = dict(zip(self.job.graph.inputs, arguments, strict=False))

@@ -89,7 +89,7 @@ def value_and_grad(
     """Like `grad`, but the new function returns `(value, gradient)`."""
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
-    def source(x: Any) -> Tensor | Variable:
+    def source(x: Any) -> Any:
         x = x if isinstance(x, Variable) else p.Alias()(as_tensor(x))
         if not is_float(x.dtype):
             raise DTypeError(

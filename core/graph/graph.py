@@ -62,7 +62,9 @@ class Graph:
         for node in self.nodes:
             if is_constant(node):
                 array = to_host(node.array)
-                source = repr(array.item()) if array.size == 1 else blake2b(np.ascontiguousarray(array)).hexdigest()
+                source = (
+                    repr(array.item()) if array.size == 1 else blake2b(np.ascontiguousarray(array).data).hexdigest()
+                )
             else:
                 source = f"{node.op} {' '.join(names[x] for x in node.inputs)}"
             lines.append(f"{names[node]}: {node.dtype}{list(node.shape)} = {source}")

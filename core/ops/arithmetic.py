@@ -45,6 +45,24 @@ def _rounding(formula: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]
     return lambda x: formula(x) if is_float(x.dtype) else x
 
 
+@deferrable
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> Tensor:
+    """`x1` where the condition holds, else `x2`."""
+    return p.WHERE(as_tensor(condition, "bool"), *promoted(x1, x2))
+
+
+@deferrable
+def cast(x: TensorLike, dtype: Any) -> Tensor:
+    """`x` with another element type."""
+    return as_tensor(x, dtype)
+
+
+@deferrable
+def stop_gradient(variable: TensorLike) -> Tensor:
+    """The same value, through which no gradient passes."""
+    return p.Marker()(as_tensor(variable))
+
+
 add = _lift("add", _or_logically(p.ADD, p.OR), arity=2)
 multiply = _lift("multiply", _or_logically(p.MULTIPLY, p.AND), arity=2)
 subtract = _lift("subtract", p.SUBTRACT, arity=2)
@@ -112,26 +130,7 @@ def round(x: TensorLike, decimals: int = 0) -> Tensor:
 
 
 @deferrable
-def where(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1` where the condition holds, else `x2`."""
-    return p.WHERE(as_tensor(condition, "bool"), *promoted(x1, x2))
-
-
-@deferrable
 def clip(x: TensorLike, x_min: TensorLike, x_max: TensorLike) -> Tensor:
     """`x` held between two bounds, either of which may be None."""
-    x = as_tensor(x)
-    x = x if x_min is None else maximum(x, x_min)
-    return x if x_max is None else minimum(x, x_max)
-
-
-@deferrable
-def cast(x: TensorLike, dtype: Any) -> Tensor:
-    """`x` with another element type."""
-    return as_tensor(x, dtype)
-
-
-@deferrable
-def stop_gradient(variable: TensorLike) -> Tensor:
-    """The same value, through which no gradient passes."""
-    return p.Marker()(as_tensor(variable))
+    raised = as_tensor(x) if x_min is None else maximum(as_tensor(x), x_min)
+    return raised if x_max is None else minimum(raised, x_max)

@@ -32,9 +32,8 @@ def scan(
     array([1, 3, 6], dtype=int32)
     """
     carry, xs = tree.map_structure(as_tensor, (init, xs))
-    lengths = [x.shape[0] if x.shape else None for x in tree.flatten(xs)] + (
-        [] if length is None else [as_size(length)]
-    )
+    lengths: list[Any] = [x.shape[0] if x.shape else None for x in tree.flatten(xs)]
+    lengths += [] if length is None else [as_size(length)]
     if not lengths or any(size is None or not same(size, lengths[0]) for size in lengths):
         raise ShapeError(f"scan got the lengths {lengths}, but expected one, from axis 0 of `xs` or from `length`.")
 

@@ -105,7 +105,7 @@ def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
 
 @deferrable
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
-    shifted = _shifted(*floating(x), axis)
+    shifted = _shifted(floating(x)[0], axis)
     return p.SUBTRACT(shifted, log(reductions.sum(exp(shifted), axis, keepdims=True)))
 
 

@@ -50,7 +50,8 @@ def dot(x1: TensorLike, x2: TensorLike) -> Tensor:
 
 @deferrable
 def outer(x1: TensorLike, x2: TensorLike) -> Tensor:
-    return tensordot(*map(ravel, _factors(x1, x2)), 0)
+    a, b = _factors(x1, x2)
+    return tensordot(ravel(a), ravel(b), 0)
 
 
 def _per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:

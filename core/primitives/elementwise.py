@@ -178,7 +178,7 @@ SIGMOID = Elementwise(
 LESS = Elementwise("less", operator.lt, result="bool")
 LESS_EQUAL = Elementwise("less_equal", operator.le, result="bool")
 EQUAL = Elementwise("equal", Scalar.equals, result="bool")
-WHERE = Elementwise("where", select, lambda dy, y, c, a, b: (None, only(c, dy), WHERE(c, _zero(dy), dy)))
+WHERE: Elementwise = Elementwise("where", select, lambda dy, y, c, a, b: (None, only(c, dy), WHERE(c, _zero(dy), dy)))
 AND = Elementwise("bitwise_and", operator.and_, accepts=BITS)
 OR = Elementwise("bitwise_or", operator.or_, accepts=BITS)
 XOR = Elementwise("bitwise_xor", operator.xor, accepts=BITS)

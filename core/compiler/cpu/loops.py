@@ -38,22 +38,15 @@ class Loops(Nest):
         self.lanes = self.target.lanes(min(floats, default="float32"))
         candidates = [*reversed(kernel.independent), *reversed(kernel.reduced)]
         axis = min(candidates, key=self.cost, default=None)
-        *before, last = [None, None, *kernel.axes]
         self.by_columns = self.chunks > 1 and is_wide(kernel, self.chunks)
-        short = kernel.axes.get(last or "")
+        short = list(kernel.axes.values())[-1] if len(kernel.axes) > 1 else None
         with self.checking(self.lanes):
             if axis is None:
                 self.along_reduced(None)
             elif axis in kernel.reduced:
                 self.along_reduced(axis)
-            elif (
-                before[-1]
-                and last
-                and isinstance(short, int)
-                and short < self.lanes
-                and not (kernel.body or kernel.scatters)
-            ):
-                self.along_two(before[-1], last, short)
+            elif isinstance(short, int) and short < self.lanes and not (kernel.body or kernel.scatters):
+                self.along_two(short)
             elif crossing := self.crossing(axis):
                 self.transposing(axis, *crossing)
             else:
@@ -96,8 +89,9 @@ class Loops(Nest):
                         self.code.prefetch(x, {name: at + 1 for name, at in point.items()} | {axis: start})
                 self.compute(vector_cells(point, axis, start, length, self.lanes))
 
-    def along_two(self, axis: str, short: str, width: int) -> None:
+    def along_two(self, width: int) -> None:
         """For a last axis shorter than a vector: vectors run on from one row into the next."""
+        *_, axis, short = self.kernel.axes
         rows = self.lanes // math.gcd(self.lanes, width)
         for point in self.others({axis: rows, short: 2 * width}):
             for start, length in self.blocks(axis, [rows]):

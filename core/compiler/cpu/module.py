@@ -49,7 +49,8 @@ class Module:
                 code.leave(f"i64 {code.size(step)}")
             self._steps(code, commit)
         self._declarations |= code.declarations
-        run = f"define i64 @run(ptr %frame, i64 %start, i64 %stop) #0 {code.text(self._prologue(code, {'start', 'stop'}), 'i64 %stop')}"
+        body = code.text(self._prologue(code, {"start", "stop"}), "i64 %stop")
+        run = f"define i64 @run(ptr %frame, i64 %start, i64 %stop) #0 {body}"
         attributes = (
             f'attributes #0 = {{ nounwind "no-stack-arg-probe" "min-legal-vector-width"="{self.target.vector_bits}" }}'
         )

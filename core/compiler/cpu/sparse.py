@@ -9,6 +9,7 @@ from itertools import product
 
 from lamella.core.compiler.cpu.contraction import Contraction
 from lamella.core.compiler.cpu.loops import Loops, vector_cells
+from lamella.core.compiler.cpu.nest import Point
 from lamella.core.compiler.cpu.vectors import Accumulator, Cell, Value
 from lamella.core.compiler.kernel import Buffer, load, moved, reduced, stride
 from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
@@ -46,7 +47,7 @@ class SparseContraction(Contraction):
         """Every chunk takes the same sample, so all divide the work in the same way."""
         code, lines, count = self.code, self.kernel.axes[self.lines], self.counter(0)
         with code.when(code.compare("sgt", lines * self.depth, 0)), code.loop(0, SAMPLES) as n:
-            point = {
+            point: Point = {
                 self.lines: code.integer("urem", n * 61, lines),
                 self.terms: code.integer("urem", n * 37 + code.integer("udiv", n, 16), self.depth),
             }
@@ -76,7 +77,8 @@ class SparseContraction(Contraction):
             if self.columns == self.across and self.chunks > 1 and whole >= vectors * self.chunks * 4
             else None
         )
-        first, last = 0, self.kernel.axes[self.lines]
+        first: Size = 0
+        last = self.kernel.axes[self.lines]
         if self.chunks > 1 and not self.divided:
             blocks = code.integer("udiv", last + 15, 16)
             first, last = (code.smaller(self.share(blocks, CHUNK + n) * 16, last) for n in (0, 1))

@@ -1,0 +1,29 @@
+# Each target sets up .venv with what it needs.
+PYTHON ?= python3
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+
+.PHONY: demo test test-all lint
+
+demo: .venv/demo
+	$(BIN)/python examples/maxout_digits.py
+
+test: .venv/test
+	$(BIN)/python -m pytest -n auto -m "not slow"
+
+test-all: .venv/test
+	$(BIN)/python -m pytest -n auto
+
+# mypy does not follow setup.cfg's mapping of folders to packages, so it reads an installed copy.
+lint: .venv/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/python -m pip install --quiet --no-deps --target build/installed .
+	cd build/installed && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p lamella
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/demo .venv/test .venv/lint: .venv/%: setup.cfg .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,51 @@
+import os
+
+import pytest
+
+import lamella
+from lamella.core.compiler import build
+
+os.environ["KERAS_BACKEND"] = "jax"
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "gpu"], default="cpu", help="where the tests compute")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LAMELLA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_device(request):
+    device = request.config.getoption("--device")
+    if device == "gpu" and request.node.get_closest_marker("cpu"):
+        pytest.skip("about the CPU compiler")
+    if device == "cpu" and request.node.get_closest_marker("gpu"):
+        pytest.skip("needs --device gpu")
+    with lamella.device(device):
+        lamella.utils.set_random_seed(0)
+        lamella.utils.clear_session()
+        yield
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def run(request):
+    """`run(function, *args)`, one operation at a time or compiled."""
+    if request.param == "compiled":
+        return lambda function, *args, batched=0: lamella.jit(function, batched)(*args)
+    return lambda function, *args, batched=0: function(*lamella.tree.map_structure(lamella.ops.array, args))
+
+
+@pytest.fixture
+def compiled():
+    """The list of executables built so far in this test."""
+    build._built.clear()
+    return lambda: list(build._built.values())
+
+
+@pytest.fixture(scope="session")
+def keras():
+    return pytest.importorskip("keras")

@@ -1,0 +1,246 @@
+"""Every op beside an independent reference. A new op is a new row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import signal, special
+
+import lamella
+from lamella import ops
+
+
+@dataclass
+class Case:
+    op: object
+    reference: object
+    shapes: tuple = ((3, 5),)
+    low: float = -2.0
+    kind: str = "float"
+
+    def sample(self, dtype):
+        rng = np.random.default_rng(0)
+        values = [np.asarray(rng.uniform(self.low, 2, shape)) for shape in self.shapes]
+        if self.kind == "float":
+            return [x.astype(dtype) for x in values]
+        return [x > 0 if self.kind == "bool" else np.asarray(np.round(x * 4), self.kind) for x in values]
+
+
+PAIR = ((3, 1), (11,))
+INDICES = np.array([[2, 0], [-1, 2]], "int32")
+ALONG = np.array([[1, 1], [4, 0], [2, -1]], "int32")
+
+
+def same_name(name, *args, shapes=((3, 5),), **kwargs):
+    def calling(module):
+        return lambda *xs: getattr(module, name)(*xs, *args, **kwargs)
+
+    return Case(calling(ops), calling(np), shapes)
+
+
+def conv(x, kernel, strides=1, dilation=1, pad=((0, 0), (0, 0))):
+    spread = np.zeros([(n - 1) * dilation + 1 for n in kernel.shape[:2]] + list(kernel.shape[2:]))
+    spread[::dilation, ::dilation] = kernel
+    x, (width, filters) = np.pad(x, [(0, 0), *pad, (0, 0)]), kernel.shape[2:]
+    starts = [f // (filters * width // x.shape[-1]) * width for f in range(filters)]
+    maps = [signal.correlate(x[..., s : s + width], spread[None, ..., f], "valid") for f, s in enumerate(starts)]
+    return np.concatenate(maps, -1)[:, ::strides, ::strides]
+
+
+def recurrence(xs, w, reverse=False):
+    h, ys = np.zeros(xs.shape[1:]), np.zeros(xs.shape)
+    for t in range(len(xs))[:: -1 if reverse else 1]:
+        ys[t] = h = np.tanh(h @ w + xs[t])
+    return h, ys
+
+
+def scanned(xs, w, reverse=False):
+    return ops.scan(lambda h, x: (ops.tanh(h @ w + x),) * 2, ops.zeros(xs.shape[1:], w.dtype), xs, reverse=reverse)
+
+
+def nested_scan(x):
+    def outer(total, row):
+        return ops.scan(lambda inner, item: (inner * 0.5 + item * total, None), total, row)[0], None
+
+    return ops.scan(outer, ops.ones((), x.dtype), x)[0]
+
+
+def nested_loops(x):
+    total = 1.0
+    for row in x:
+        inner = total
+        for item in row:
+            inner = inner * 0.5 + item * total
+        total = inner
+    return total
+
+
+@lamella.custom_gradient
+def softplus_by_rule(x):
+    return ops.log(1 + ops.exp(x)), lambda upstream: upstream * ops.sigmoid(x)
+
+
+CASES = {
+    **{
+        name: same_name(name, shapes=PAIR)
+        for name in ["add", "subtract", "multiply", "divide", "maximum", "minimum", "mod"]
+    },
+    **{name: same_name(name, shapes=PAIR) for name in ["floor_divide", "equal", "not_equal", "true_divide", "outer"]},
+    **{name: same_name(name, shapes=PAIR) for name in ["less", "less_equal", "greater", "greater_equal"]},
+    **{
+        name: same_name(name)
+        for name in ["negative", "abs", "absolute", "sign", "square", "floor", "ceil", "round", "reciprocal"]
+    },
+    **{
+        name: same_name(name)
+        for name in ["exp", "expm1", "tanh", "sin", "cos", "isnan", "isinf", "isfinite", "ravel", "transpose", "flip"]
+    },
+    **{name: same_name(name) for name in ["zeros_like", "ones_like", "sort", "argsort", "cumsum", "array"]},
+    **{name: Case(getattr(ops, name), getattr(np, name), low=0.1) for name in ("sqrt", "log", "log1p")},
+    **{
+        f"{name}-{dtype}": Case(getattr(ops, name), np.errstate(all="ignore")(getattr(np, name)), PAIR, kind=dtype)
+        for name in [
+            "add",
+            "subtract",
+            "multiply",
+            "floor_divide",
+            "mod",
+            "maximum",
+            "less",
+            "bitwise_and",
+            "bitwise_or",
+            "bitwise_xor",
+        ]
+        for dtype in ("int8", "int32", "int64")
+    },
+    **{
+        f"{name}-bool": Case(getattr(ops, name), getattr(np, name), PAIR, kind="bool")
+        for name in ["logical_and", "logical_or", "logical_xor", "add", "multiply", "maximum", "less", "equal"]
+    },
+    **{
+        f"{name}-{axis}": same_name(name, axis, shapes=[(3, 4, 11)])
+        for name in ["sum", "prod", "max", "min", "mean", "var", "std"]
+        for axis in (None, 0, -1, (0, 2))
+    },
+    **{f"{name}-{axis}": same_name(name, axis) for name in ("argmax", "argmin") for axis in (None, 0, 1)},
+    **{
+        name: Case(lambda x, n=name: getattr(ops, n)(x, 0), lambda x, n=name: getattr(np, n)(x, 0), kind="bool")
+        for name in ("all", "any")
+    },
+    **{name: same_name(name, 1, keepdims=True) for name in ("amax", "amin")},
+    "logical_not": Case(ops.logical_not, np.logical_not, kind="bool"),
+    "bitwise_invert": Case(ops.bitwise_invert, np.invert, kind="int32"),
+    "mod-unsigned": Case(ops.mod, np.mod, PAIR, low=0.3, kind="uint8"),
+    "sum-narrow": Case(lambda x: ops.sum(x * 30), lambda x: np.sum(x * 30), low=0, kind="uint8"),
+    "sum-long": same_name("sum", shapes=[(203,)]),
+    "sum-empty": same_name("sum", 0, shapes=[(0, 4)]),
+    "maximum-empty": same_name("maximum", shapes=[(0, 4), (4,)]),
+    "prod-zero": Case(lambda x: ops.prod(x - x[:, :1] * [1, 0, 0, 0, 0], 1), lambda x: np.zeros(3)),
+    "power": Case(ops.power, np.power, PAIR, low=0.1),
+    "power-whole": Case(lambda x: x**2 + x**3 + x**-1 + x**5, lambda x: x**2 + x**3 + x**-1 + x**5),
+    "power-int": Case(ops.power, np.power, PAIR, low=0, kind="int32"),
+    "rsqrt": Case(ops.rsqrt, lambda x: x**-0.5, low=0.1),
+    "erf": Case(ops.erf, special.erf),
+    "divide_no_nan": Case(lambda a, b: ops.divide_no_nan(a, b * [0, 1]), lambda a, b: a / b * [0, 1], [(3, 1), (2,)]),
+    "where": Case(lambda a, b: ops.where(a > b, a * a, b), lambda a, b: np.where(a > b, a * a, b), PAIR),
+    "clip": same_name("clip", -1, 0.5),
+    "cast": Case(lambda x: ops.cast(ops.cast(x, "float64") * 3, "int16"), lambda x: (x * 3.0).astype("int16")),
+    "cast-float": Case(lambda x: ops.cast(x, "float64"), lambda x: x),
+    "stop_gradient": Case(lambda x: x + ops.stop_gradient(ops.floor(x)), lambda x: x + np.floor(x)),
+    "custom_gradient": Case(softplus_by_rule, lambda x: np.logaddexp(0, x)),
+    "logsumexp": Case(lambda x: ops.logsumexp(x, 1), lambda x: special.logsumexp(x, 1)),
+    "relu": Case(ops.relu, lambda x: np.maximum(x, 0)),
+    "relu6": Case(lambda x: ops.relu6(x * 5), lambda x: np.clip(x * 5, 0, 6)),
+    "leaky_relu": Case(ops.leaky_relu, lambda x: np.maximum(x, 0.2 * x)),
+    "elu": Case(ops.elu, lambda x: np.where(x > 0, x, np.expm1(x))),
+    "selu": Case(ops.selu, lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x))),
+    "sigmoid": Case(ops.sigmoid, special.expit),
+    "hard_sigmoid": Case(lambda x: ops.hard_sigmoid(x * 2), lambda x: np.clip(x / 3 + 0.5, 0, 1)),
+    **{name: Case(getattr(ops, name), lambda x: x * special.expit(x)) for name in ("silu", "swish")},
+    "softplus": Case(lambda x: ops.softplus(x * [0, 1, 1, 1, 99]), lambda x: np.logaddexp(0, x * [0, 1, 1, 1, 99])),
+    "softsign": Case(ops.softsign, lambda x: x / (1 + abs(x))),
+    "gelu": Case(lambda x: ops.gelu(x, approximate=False), lambda x: x * special.ndtr(x)),
+    "softmax": Case(ops.softmax, lambda x: special.softmax(x, -1)),
+    "log_softmax": Case(lambda x: ops.log_softmax(x, 0), lambda x: special.log_softmax(x, 0)),
+    "one_hot": Case(lambda x: ops.one_hot(x, 9), lambda x: np.eye(9)[x], low=0, kind="int32"),
+    "maxout": Case(lambda x: ops.maxout(x, 4), lambda x: x.reshape(3, 4, 5).max(-1), [(3, 20)]),
+    "reshape": same_name("reshape", (-1, 3)),
+    "reshape-transposed": Case(lambda x: ops.reshape(x.T * 2, (3, 5)), lambda x: (x.T * 2).reshape(3, 5)),
+    "transpose-blocks": same_name("transpose", (0, 2, 1), shapes=[(2, 19, 17)]),
+    "moveaxis": same_name("moveaxis", 0, -1, shapes=[(2, 3, 4)]),
+    "swapaxes": same_name("swapaxes", 0, 1, shapes=[(2, 3, 4)]),
+    "expand_dims": same_name("expand_dims", (0, -1)),
+    "squeeze": same_name("squeeze", shapes=[(3, 1, 2)]),
+    "broadcast_to": same_name("broadcast_to", (2, 3, 4), shapes=[(3, 1)]),
+    "tile": same_name("tile", (2, 1, 3)),
+    "concatenate": Case(
+        lambda *xs: ops.concatenate(xs, 1), lambda *xs: np.concatenate(xs, 1), [(3, 2), (3, 0), (3, 9)]
+    ),
+    "concatenate-rows": Case(lambda x: ops.concatenate([x, x * x]) * 2, lambda x: np.concatenate([x, x * x]) * 2),
+    "stack": Case(lambda x: ops.stack([x, -x], -1), lambda x: np.stack([x, -x], -1)),
+    "split": same_name("split", 5, 1),
+    "split-at": same_name("split", [1, 3], 1),
+    "unstack": Case(lambda x: ops.unstack(x, axis=1), lambda x: list(x.T)),
+    "pad": same_name("pad", ((1, 0), (2, 3))),
+    "pad-value": same_name("pad", 1, constant_values=7),
+    "slice": Case(lambda x: ops.slice(x, (1, 2), (-1, 2)), lambda x: x[1:, 2:4]),
+    **{
+        f"get_item-{index}": Case(lambda x, k=key: ops.get_item(x, k), lambda x, k=key: x[k], [(3, 4, 5)])
+        for index, key in enumerate(
+            [
+                np.s_[-1],
+                np.s_[1:, ::-1],
+                np.s_[..., None, 1::2],
+                np.s_[:9, 3:0:-2],
+                np.s_[2:1],
+                np.s_[::-2],
+                np.s_[:, INDICES],
+                np.s_[0, :, INDICES],
+            ]
+        )
+    },
+    **{f"take-{axis}": same_name("take", INDICES, axis) for axis in (None, 0, 1)},
+    "take-scalar": same_name("take", 1, 1),
+    "take_along_axis": same_name("take_along_axis", ALONG, 1),
+    **{
+        f"matmul-{a}-{b}": same_name("matmul", shapes=[a, b])
+        for a, b in [
+            ((13, 7), (7, 21)),
+            ((5, 1), (1, 6)),
+            ((4, 9), (9, 1)),
+            ((7,), (7,)),
+            ((3, 0), (0, 5)),
+            ((2, 3, 4), (4, 5)),
+            ((2, 1, 3, 4), (3, 4, 5)),
+            ((4,), (2, 4, 5)),
+        ]
+    },
+    "matmul-int": Case(ops.matmul, np.matmul, [(3, 4), (4, 5)], kind="int32"),
+    "dot": same_name("dot", shapes=[(2, 3), (4, 3, 5)]),
+    "tensordot": same_name("tensordot", ([0, 2], [1, 0]), shapes=[(2, 3, 4), (4, 2, 5)]),
+    "conv": Case(ops.conv, conv, [(2, 5, 6, 2), (3, 2, 2, 5)]),
+    "conv-strided": Case(
+        lambda x, k: ops.conv(x, k, 2, "same"),
+        lambda x, k: conv(x, k, 2, pad=[(1, 1), (0, 1)]),
+        [(2, 5, 6, 2), (3, 3, 2, 4)],
+    ),
+    "conv-dilated-grouped": Case(
+        lambda x, k: ops.conv(x, k, dilation_rate=2), lambda x, k: conv(x, k, dilation=2), [(2, 5, 4, 4), (2, 2, 2, 6)]
+    ),
+    "scan": Case(scanned, recurrence, [(4, 2, 3), (3, 3)]),
+    "scan-reverse": Case(lambda x, w: scanned(x, w, True), lambda x, w: recurrence(x, w, True), [(4, 2, 3), (3, 3)]),
+    "scan-empty": Case(scanned, recurrence, [(0, 2, 3), (3, 3)]),
+    "scan-nested": Case(nested_scan, nested_loops),
+    "scan-swap": Case(
+        lambda a, b: ops.scan(lambda c, _: ((c[1].T, c[0] * 2), None), (a, b), length=2)[0],
+        lambda a, b: (2 * a.T, 2 * b.T),
+        [(3, 3)] * 2,
+    ),
+    "scan-evaluated": Case(
+        lambda x: ops.scan(lambda c, r: (c + ops.sin(r), c), x[0], x)[0], lambda x: x[0] + np.sin(x).sum(0)
+    ),
+    "arange": Case(lambda x: x.T + ops.arange(ops.shape(x)[0]), lambda x: x.T + np.arange(3)),
+    "eye": Case(lambda x: x * ops.eye(*x.shape, k=1), lambda x: x * np.eye(3, 5, 1)),
+    "size": Case(lambda x: x * ops.size(x) + ops.ndim(x), lambda x: x * 15 + 2),
+    "full": Case(lambda x: ops.full(x.shape, 3) * ops.ones(5) + ops.zeros(()) + x, lambda x: x + 3),
+    "full_like": same_name("full_like", 4),
+}

@@ -1,0 +1,141 @@
+"""Compiled means the same as eager: state, staleness, sizes and the fall back."""
+
+import random
+import types
+
+import numpy as np
+import pytest
+
+import lamella
+from lamella import Variable, errors, jit, ops
+from tests.helpers import assert_close, assert_same, floats
+
+FACTOR = 1.0
+
+
+def test_variables_are_read_and_assigned(run):
+    a, b = Variable([[1.0, 2.0], [3.0, 4.0]]), Variable(np.zeros((2, 2)))
+
+    def step():
+        before = a.value
+        a.assign(a.T + b)
+        b.assign(before)
+        return a + before
+
+    held = a.value
+    assert_close(run(step), np.array([[2, 5], [5, 8]]))
+    assert_close(run(step), np.array([[3, 7], [8, 12]]))
+    assert_close([a, b, held], [np.array(x) for x in ([[2, 4], [6, 8]], [[1, 3], [2, 4]], [[1, 2], [3, 4]])])
+
+
+def test_a_failed_check_assigns_nothing():
+    count, table = Variable(0), ops.arange(3.0)
+    lookup = jit(lambda index: (count.assign_add(1), ops.take(table, index))[1])
+    with pytest.raises(errors.OutOfRangeError, match="index 3"):
+        lookup(np.int32([0, 3]))
+    assert int(count) == 0
+    assert_close(lookup(np.int32([0, -1])), np.array([0, 2]))
+    assert int(count) == 1
+
+
+def test_a_loop_may_assign_and_check(run):
+    total = Variable(0.0)
+
+    def add_up(indices):
+        return ops.scan(lambda _, i: (None, total.assign_add(ops.take([1.0, 10.0], i)).value), None, indices)[1]
+
+    assert_close(run(add_up, np.int32([0, 1, 1])), np.array([1, 11, 21]))
+    with pytest.raises(errors.OutOfRangeError):
+        run(add_up, np.int32([2, 0]))
+    assert float(total) == 21
+
+
+def test_python_state_is_never_stale(monkeypatch):
+    offset, settings, scales, table = 0.0, types.SimpleNamespace(power=1), [1.0], np.zeros(1)
+    fast = jit(lambda x: (x * FACTOR * scales[0] + offset + table) ** settings.power)
+    results = [fast(2.0).item()]
+    monkeypatch.setitem(globals(), "FACTOR", 2.0)
+    results.append(fast(2.0).item())
+    offset = 1.0
+    results.append(fast(2.0).item())
+    scales[0] = 2.0
+    results.append(fast(2.0).item())
+    table[0] = 1
+    results.append(fast(2.0).item())
+    settings.power = 2
+    assert [*results, fast(2.0).item()] == [2, 4, 5, 9, 10, 100]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * (2 if x.shape[0] == 4 else 3),
+        lambda x: x * (2 if x.shape[0] > 4 else 3),
+        lambda x: x + np.arange(len(x))[:, None],
+        lambda x: x / x.shape[0] ** 0.5,
+        lambda x: x + np.ones(x.shape),
+        lambda x: ops.stack(list(x)),
+        lambda x: x[:5],
+        lambda x: x[3:],
+        lambda x: ops.reshape(x, (-1, 4)),
+        lambda x: ops.reshape(x, (x.shape[0], -1)) / ops.shape(x)[0],
+    ],
+)
+def test_any_use_of_a_size_means_what_it_does_eagerly(function):
+    fast = jit(function, batched=1)
+    for rows in 6, 4, 2, 8:
+        assert_close(fast(floats(rows, 2)), function(ops.array(floats(rows, 2))))
+
+
+def branches(x):
+    return x * 2 if ops.sum(x) > 0 else x * 3
+
+
+def draws_from_numpy(x):
+    return x + np.random.rand()
+
+
+def draws_from_python(x):
+    return x + random.random()
+
+
+@pytest.mark.parametrize("function", [branches, draws_from_numpy, draws_from_python])
+def test_what_cannot_be_traced_runs_eagerly_with_one_warning(function):
+    fast = jit(function)
+    with pytest.warns(errors.EagerWarning, match=f"test_function.py:{function.__code__.co_firstlineno + 1}") as caught:
+        results = [fast(x).item() for x in (1.0, -1.0, -1.0)]
+    assert len(caught) == 1
+    assert results == [2, -3, -3] if function is branches else results[1] != results[2]
+
+
+def test_a_generator_of_its_own_is_not_frozen():
+    generator = np.random.default_rng(0)
+    fast = jit(lambda x: x + generator.random())
+    with pytest.warns(errors.EagerWarning, match="each time"):
+        assert fast(0.0).item() != fast(0.0).item()
+
+
+def test_lamella_eager_skips_the_compiler(monkeypatch, compiled):
+    monkeypatch.setenv("LAMELLA_EAGER", "1")
+    assert jit(branches)(1.0).item() == 2
+    assert not compiled()
+
+
+def test_structures_and_plain_arguments():
+    fast = jit(lambda parts, mode, scale=1.0: {"y": getattr(ops, mode)(*parts["pair"]) * scale, "none": None})
+    pair = floats(4, 3).T, floats(4)
+    assert_same(fast({"pair": pair}, "add"), pair[0] + pair[1])
+    assert_same(fast({"pair": pair}, "subtract", scale=2.0), (pair[0] - pair[1]) * 2)
+
+
+def test_a_traced_tensor_cannot_be_used_later():
+    kept = []
+    jit(lambda x: kept.append(x))(1.0)
+    with pytest.raises(Exception, match="kept after its trace"):
+        kept[0] + 1
+
+
+def test_caches_are_bounded():
+    function = lamella.core.compiler.function.Function(lambda x, n: x + n % 2)
+    assert [function.steps(1, 1.0, n).item() for n in range(40)] == [1, 2] * 20
+    assert len(function._programs) == lamella.core.compiler.function.MAX_PROGRAMS
