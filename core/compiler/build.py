@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from lamella.core.compiler.cpu.executable import Executable as CpuExecutable
 from lamella.core.compiler.cpu.target import host
+from lamella.core.compiler.cuda.executable import Executable as CudaExecutable
 from lamella.core.compiler.fusion import is_native
 from lamella.core.compiler.job import Executable, Job, Sizes, debug, debugging
 from lamella.core.compiler.segments import Segmented
@@ -32,7 +33,7 @@ def build(job: Job, sizes: Sizes, cause: str) -> Executable:
             debug(2, lambda: f"graph, after the rules {dict(fired)}:\n{job.graph}")
 
             def native(part: Job) -> Executable:
-                return CpuExecutable(part, sizes, target)
+                return CpuExecutable(part, sizes, target) if current.device == "cpu" else CudaExecutable(part, sizes)
 
             _built[key] = native(job) if all(map(is_native, job.graph.operations)) else Segmented(job, native)
             debug(1, lambda: f"compiled {cause} in {time.perf_counter() - start:.3f} s")

@@ -4,9 +4,12 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from lamella.core.device import Array
+from lamella.core.dims import resolve
 from lamella.core.graph.graph import Graph
 from lamella.core.tensor import Tensor
 
@@ -32,6 +35,9 @@ class Job:
     @property
     def results(self) -> list[Tensor]:
         return self.graph.outputs[: len(self.graph.outputs) - len(self.updated)]
+
+    def result_specs(self, sizes: Sizes) -> list[tuple[tuple[int, ...], Any]]:
+        return [(tuple(resolve(size, dict(sizes)) for size in x.shape), np.dtype(x.dtype)) for x in self.results]
 
     def batch(self, arguments: list[Array], step: int, steps: int) -> list[Array]:
         """The arguments of one step."""

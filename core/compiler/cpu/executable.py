@@ -17,7 +17,6 @@ from lamella.core.compiler.lowering import lower
 from lamella.core.compiler.memory import Plan, Planner
 from lamella.core.compiler.stages import schedule, stages_in
 from lamella.core.device import Array, allocate
-from lamella.core.dims import resolve
 
 
 def _address(array: Array) -> int:
@@ -75,8 +74,7 @@ class Frame:
         self._fill(
             {**dict(sizes), **plan.tiles, "workspace": base + plan.threads_at, "thread_bytes": plan.thread_bytes}
         )
-        outputs = self.executable.job.results
-        self.specs = [(tuple(resolve(size, dict(sizes)) for size in x.shape), np.dtype(x.dtype)) for x in outputs]
+        self.specs = self.executable.job.result_specs(sizes)
         self.sizes = sizes
 
     def __call__(
