@@ -1,5 +1,6 @@
 """Activation functions."""
 
+from lamella.core.config import serialize
 from lamella.core.ops import (
     elu,
     hard_sigmoid,
@@ -17,7 +18,10 @@ from lamella.core.ops import (
 )
 from lamella.layers.activations import exponential, gelu, get, linear, mish, relu
 
+deserialize = get
+
 __all__ = [
+    "deserialize",
     "elu",
     "exponential",
     "gelu",
@@ -30,6 +34,7 @@ __all__ = [
     "relu",
     "relu6",
     "selu",
+    "serialize",
     "sigmoid",
     "silu",
     "softmax",

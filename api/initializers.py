@@ -1,5 +1,6 @@
 """How weights start."""
 
+from lamella.core.config import serialize
 from lamella.layers.initializers import (
     Constant,
     GlorotNormal,
@@ -19,6 +20,8 @@ from lamella.layers.initializers import (
     get,
 )
 
+deserialize = get
+
 __all__ = [
     "Constant",
     "GlorotNormal",
@@ -35,5 +38,7 @@ __all__ = [
     "TruncatedNormal",
     "VarianceScaling",
     "Zeros",
+    "deserialize",
     "get",
+    "serialize",
 ]

@@ -9,7 +9,6 @@ from inspect import Parameter
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from lamella.core.errors import ArgumentError, unknown
-from lamella.core.naming import snake_case
 from lamella.core.state import Edits
 
 T = TypeVar("T")
@@ -28,6 +27,9 @@ class Configurable:
 
     def __init_subclass__(cls) -> None:
         declared = inspect.get_annotations(cls)
+        for name, value in vars(cls).items():
+            if name in cls._parameters and name not in declared and not inspect.isdatadescriptor(value):
+                cls._parameters = cls._parameters | {name: cls._parameters[name].replace(default=value)}
         if "__init__" in vars(cls):  # it takes its own positional arguments
             cls._parameters = {name: p.replace(kind=p.KEYWORD_ONLY) for name, p in cls._parameters.items()}
             return
@@ -76,11 +78,11 @@ class Configurable:
             for name, value in list(bound.arguments.items())[1:]:
                 match signature.parameters[name].kind:
                     case Parameter.VAR_KEYWORD:
-                        given |= {key: fields[key] for key in self._always_configured if key in fields} | value
+                        given |= value | {key: fields[key] for key in self._always_configured if key in fields}
                     case Parameter.VAR_POSITIONAL if value and type(self).get_config.__module__.startswith("lamella."):
                         raise NotImplementedError(f"{type(self).__name__} takes *{name}, so it must define get_config.")
                     case Parameter.POSITIONAL_OR_KEYWORD | Parameter.KEYWORD_ONLY:
-                        given[name] = value
+                        given[name] = fields.get(name, value) if name in self._always_configured else value
             fields = given
         return {name: serialize(value) for name, value in fields.items()}
 
@@ -112,8 +114,8 @@ def _constructor(
                 f"({', '.join(positional)}) at most once.\nPass the others by name."
             )
         kwargs |= dict(zip(positional, args, strict=False))
-        for name, parameter in own.items():
-            if kwargs.setdefault(name, parameter.default) is _MISSING:
+        for name in own:
+            if kwargs.setdefault(name, self._parameters[name].default) is _MISSING:
                 wrong = [key for key in kwargs if key not in self._parameters]
                 hint = f" {unknown('argument', wrong[0], self._parameters)}" if wrong else ""
                 raise ArgumentError(f"{type(self).__name__} needs the argument {name!r}.{hint}")
@@ -146,6 +148,10 @@ def deserialize(value: Any) -> Any:
     return classes[value["class_name"]].from_config(value["config"])  # type: ignore[attr-defined]
 
 
+def _loose(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
 class Registry:
     """The objects of one kind, such as initializers, that can be asked for by name."""
 
@@ -154,21 +160,25 @@ class Registry:
         self.known: dict[str, Any] = {}
 
     def add(self, item: T, *aliases: str) -> T:
-        """Registers a class or a function. A class goes by its name in any case, and in snake case."""
+        """Registers a class or a function. Case and underscores do not matter, and the first to have a name keeps it."""
         name: str = item.__name__  # type: ignore[attr-defined]
         for key in name, *aliases:
             self.known[key] = item
-        self.known.setdefault(snake_case(name), item)
         _BUILT_IN.setdefault(name, item)
         return item
 
     def get(self, identifier: Any) -> Any:
         """The object for a name, a config, a class, or the object itself. None stays None."""
+        found = self.find(identifier)
+        return found() if isinstance(found, type) else found
+
+    def find(self, identifier: Any) -> Any:
+        """Like `get`, but a class is not yet made into an object."""
         found = deserialize(identifier)
         if isinstance(found, str):
-            by_lower_case = {name.lower(): item for name, item in self.known.items()}
-            if (found := self.known.get(found, by_lower_case.get(found.lower()))) is None:
-                raise ValueError(unknown(self.kind, identifier, filter(str.islower, self.known)))
+            loosely = {_loose(name): item for name, item in reversed(self.known.items())}
+            if (found := self.known.get(found, loosely.get(_loose(found)))) is None:
+                raise ValueError(unknown(self.kind, identifier, self.known))
         if found is not None and not callable(found) and not isinstance(found, Configurable):
             raise ArgumentError(f"Got {identifier!r} as the {self.kind}, but expected a name, a config or an object.")
-        return found() if isinstance(found, type) else found
+        return found

@@ -20,6 +20,10 @@ class NonFiniteError(FloatingPointError, ValueError):
     """A loss, a gradient or an input is NaN or infinite."""
 
 
+class NonFiniteInputError(NonFiniteError):
+    """The data itself holds a NaN or an infinity."""
+
+
 class ArgumentError(TypeError, ValueError):
     """An argument is unknown, missing or repeated."""
 

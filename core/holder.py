@@ -2,47 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any, ClassVar, TypeVar
 
 from lamella.core import ops
 from lamella.core.config import Configurable
 from lamella.core.errors import ShapeError
 from lamella.core.random import SeedGenerator
+from lamella.core.state import arrivals
 from lamella.core.variable import Variable
 
 T = TypeVar("T")
+CONTAINERS = list, tuple, dict, set
 
 
-def contents(value: Any) -> Iterator[Any]:
+def items_of(container: Any) -> Iterable[Any]:
+    if isinstance(container, set):
+        return sorted(container, key=lambda item: getattr(item, "_arrival", 0))
+    items: Iterable[Any] = container.values() if isinstance(container, dict) else container
+    return items
+
+
+def contents(value: Any) -> list[Any]:
     """The value, or everything inside it if it is a container."""
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from contents(item)
-    else:
-        yield value
+    return [x for item in items_of(value) for x in contents(item)] if isinstance(value, CONTAINERS) else [value]
 
 
 class Holder(Configurable):
-    """Tracks by looking: whatever is in an attribute, or in a list, tuple or dict there, belongs to it."""
+    """Tracks by looking: whatever is in an attribute, or in a list, tuple, set or dict there, belongs to it."""
 
-    _untracked: ClassVar[tuple[str, ...]] = ("_arguments",)
+    _untracked: ClassVar[tuple[str, ...]] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls, *args, **kwargs)
-        vars(self)["_created"] = []
+        vars(self).update(_created=[], _arrival=next(arrivals), _filled={"_created": 0})
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Holder | Variable | SeedGenerator) and vars(self).get(name, value) is None:
-            del vars(self)[name]  # parts are ordered by when they arrive, not by when a slot was reserved
+        if isinstance(value, (Holder, Variable, SeedGenerator, *CONTAINERS)):
+            vars(self)["_filled"].setdefault(name, next(arrivals))
         super().__setattr__(name, value)
 
     def _attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in self._untracked}
+        """Those that have ever held a part or a container."""
+        held = vars(self)
+        return {name: held[name] for name in held["_filled"] if name in held and name not in self._untracked}
 
     def _parts(self, kind: type[T]) -> list[T]:
-        return list(dict.fromkeys(item for item in contents(self._attributes()) if isinstance(item, kind)))
+        """In the order in which they arrived, as in Keras. One appended to a list later arrives when it is made."""
+        found: list[tuple[int, T]] = []
+        for name, value in self._attributes().items():
+            arrival = vars(self)["_filled"][name]
+            for item in contents(value):
+                if isinstance(item, kind):
+                    arrival = max(arrival, getattr(item, "_arrival", 0))
+                    found.append((arrival, item))
+        return list(dict.fromkeys(item for _, item in sorted(found, key=itemgetter(0))))
 
     def _own_variables(self) -> list[Variable]:
         """In the order of weight files: those made trainable first."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -32,6 +34,10 @@ def using(**settings: Any) -> Iterator[None]:
         yield
     finally:
         vars(current).update(before)
+
+
+arrivals = itertools.count(time.time_ns())
+"""Orders layers and variables by when they were made or attached. It starts after any that were pickled."""
 
 
 class Edits:

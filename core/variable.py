@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from lamella.core.dtypes import floatx, is_float, standardize_dtype
 from lamella.core.errors import ShapeError
 from lamella.core.naming import auto_name
 from lamella.core.operand import Concrete
-from lamella.core.state import Edits, current, using
+from lamella.core.state import Edits, arrivals, current, using
 from lamella.core.tensor import Tensor
 
 
@@ -56,19 +56,16 @@ class Variable(Concrete):
         first = as_tensor(initializer, dtype)
         self.shape = first.shape if shape is None else tuple(shape)
         self.dtype = floatx() if dtype is None and is_float(first.dtype) else first.dtype
-        self._trainable = self.made_trainable = bool(trainable)
+        self._arrival = next(arrivals)
+        self.trainable = self.made_trainable = bool(trainable)
         self.regularizer: Callable[[Any], Tensor] | None = None
         self.constraint: Callable[[Any], Tensor] | None = None
         self._replace(self._checked(first).numpy())
 
-    @property
-    def trainable(self) -> bool:
-        return self._trainable
-
-    @trainable.setter
-    def trainable(self, value: bool) -> None:
-        self._trainable = bool(value)
-        Edits.note()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("trainable", "regularizer", "constraint") and vars(self).get(name, value) is not value:
+            Edits.note()
+        super().__setattr__(name, value)
 
     @property
     def value(self) -> Tensor:
@@ -139,17 +136,24 @@ class Variable(Concrete):
 
 
 @contextmanager
-def transaction(keep: bool = True) -> Iterator[None]:
-    """Undoes the block's assignments if it raises, Ctrl-C included. Without `keep`, it always does."""
-    outer, kept = current.journal, False
+def transaction(undo: Callable[[BaseException | None], object] = bool) -> Iterator[None]:
+    """Undoes the block's assignments if it raises, Ctrl-C included, or else as `undo(error or None)` says."""
+    outer, raised = current.journal, None
     journal: dict[Variable, tuple[Array, str, bool]] = {}
     try:
         with using(journal=journal):
             yield
-        kept = keep
+    except BaseException as error:
+        raised = error
+        raise
     finally:
-        if not kept:
+        if undo(raised):
             for variable, before in journal.items():
                 variable._storage, variable._device, variable._lent = before
         elif outer is not None:
             outer.update(journal | outer)
+
+
+def rehearsal() -> AbstractContextManager[None]:
+    """A transaction that is always undone."""
+    return transaction(lambda _: True)

@@ -64,6 +64,24 @@ def by_name(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     return dict(zip(names, args, strict=False)) | kwargs
 
 
+def completed(
+    call: Callable[..., Any], named: dict[str, Any], kwargs: dict[str, Any], training: Any, mask: Any
+) -> dict[str, Any]:
+    """The keyword arguments, with the training flag and the masks if `call` names them, and without if not."""
+    accepted, kwargs = parameters(call), dict(kwargs)
+    if training is None and "training" in accepted and accepted["training"].default is inspect.Parameter.empty:
+        training = False
+    implied = {f"{name}_mask": masks_of(value) for name, value in named.items() if f"{name}_mask" in accepted}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    for name, value in (implied | {"training": training, "mask": mask}).items():
+        by_position = name in named and name not in kwargs
+        if name not in accepted and not takes_any:
+            kwargs.pop(name, None)
+        elif name in accepted and value is not None and not by_position and kwargs.get(name) is None:
+            kwargs[name] = value
+    return kwargs
+
+
 def is_numbers(value: Any) -> bool:
     """Whether it is a plain nested list of numbers, which stands for one array."""
     while isinstance(value, list | tuple) and value:

@@ -20,7 +20,7 @@ class InputLayer(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shape = self.input_shape if self.shape is None else self.shape
+        shape = self._sample_shape if self.shape is None else self.shape
         given = shape if self.batch_shape is None else self.batch_shape
         require(shape is None or self.batch_shape is None, self, "batch_shape", given, "it or `shape`, not both")
         valid = isinstance(given, list | tuple) and all(
@@ -29,7 +29,7 @@ class InputLayer(Layer):
         require(valid, self, "shape", given, "a tuple of sizes or None, such as (784,)")
         sizes = given if shape is None else (self.batch_size, *shape)
         self.batch_shape = tuple(None if size is None else int(size) for size in sizes)
-        self.shape = self.batch_size = self.input_shape = None
+        self.shape = self.batch_size = self.input_shape = self.input_dim = None
         tensor = KerasTensor(self.batch_shape, standardize_dtype(self.dtype), self.name)
         tensor.origin = Call(self, (), {}, tensor)
         self._calls.append(tensor.origin)

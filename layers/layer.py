@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,7 +22,17 @@ from lamella.core.state import current, using
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.layers import activations, constraints, initializers, regularizers
-from lamella.layers.calling import as_tensors, by_name, is_numbers, masks_of, parameters, scope, shapes_of, with_masks
+from lamella.layers.calling import (
+    as_tensors,
+    by_name,
+    completed,
+    is_numbers,
+    masks_of,
+    parameters,
+    scope,
+    shapes_of,
+    with_masks,
+)
 
 _LOOKUPS: dict[str, Callable[[Any], Any]] = {
     "activation": activations.get,
@@ -33,12 +42,25 @@ _LOOKUPS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _marks_built(build: Callable[..., None]) -> Callable[..., None]:
+def _builds_once(build: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(build)
     def wrapper(self: Layer, *args: Any, **kwargs: Any) -> None:
-        with using(trace=None, tapes=0):  # weights are real even when first needed in a trace
-            build(self, *args, **kwargs)
+        held = vars(self)
+        if held.get("_building"):  # a parent's `build`, called by the subclass's
+            return build(self, *args, **kwargs)
+        if self.built:
+            return None
+        held["_building"], before = True, len(held["_created"])
+        try:
+            with using(trace=None, tapes=0):  # weights are real even when first needed in a trace
+                build(self, *args, **kwargs)
+        except BaseException:
+            self.built, held["_created"] = False, held["_created"][:before]
+            raise
+        finally:
+            del held["_building"]
         self.built = True
+        return None
 
     return wrapper
 
@@ -51,7 +73,7 @@ class Layer(Holder):
     Args:
         dtype: The type of the weights. Float inputs are cast to it, unless `autocast` is off.
         activity_regularizer: A penalty on the output, averaged over the batch.
-        input_shape: For the first layer of a `Sequential`, in place of an `Input`.
+        input_shape: For the first layer of a `Sequential`, in place of an `Input`. So is `input_dim`.
 
     >>> class Scale(Layer):
     ...     start: float = 1.0
@@ -72,27 +94,24 @@ class Layer(Holder):
     autocast: bool = True
     activity_regularizer: regularizers.RegularizerLike = None
     input_shape: Any = None
+    input_dim: int | None = None
 
     built = False
     supports_masking = False
-    _untracked: ClassVar[tuple[str, ...]] = ("_arguments", "_calls")
+    _untracked: ClassVar[tuple[str, ...]] = ("_calls",)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "build" in vars(cls):
-            cls.build = _marks_built(cls.build)  # type: ignore[method-assign]
+            cls.build = _builds_once(cls.build)  # type: ignore[method-assign]
         if "compute_mask" in vars(cls) and "supports_masking" not in vars(cls):
             cls.supports_masking = True
 
     def __post_init__(self) -> None:
         self.name = self.name or auto_name(type(self).__name__)
-        require(
-            isinstance(self.name, str) and "/" not in self.name,
-            type(self).__name__,
-            "name",
-            self.name,
-            "a string without '/'",
-        )
+        valid = isinstance(self.name, str) and "/" not in self.name
+        require(valid, type(self).__name__, "name", self.name, "a string without '/'")
+        self._sample_shape = self.input_shape if self.input_dim is None else (self.input_dim,)
         self.dtype = standardize_dtype(self.dtype)
         self._calls: list[Call] = []
         for field in self._parameters:
@@ -103,7 +122,7 @@ class Layer(Holder):
         super().__setattr__(name, value)
         if name == "trainable" and "_calls" in vars(self):
             for variable in self._own_variables():
-                variable.trainable = value and variable.made_trainable
+                variable.trainable = bool(value) and variable.made_trainable
             for layer in self._parts(Layer):
                 layer.trainable = value
 
@@ -126,11 +145,15 @@ class Layer(Holder):
         initializer: initializers.InitializerLike = None,
         dtype: Any = None,
         trainable: bool = True,
+        autocast: bool = True,
         regularizer: regularizers.RegularizerLike = None,
         constraint: constraints.ConstraintLike = None,
         name: str | None = None,
     ) -> Variable:
-        """A new variable of this layer. Floats start Glorot-uniform by default, and other types as zeros."""
+        """A new variable of this layer. Floats start Glorot-uniform by default, and other types as zeros.
+
+        A layer computes in the type of its weights, so `autocast` has nothing to do.
+        """
         require(not isinstance(shape, str), f"add_weight of {self}", "shape", shape, "a tuple; pass the name as name=")
         dtype = standardize_dtype(dtype or self.dtype)
         if initializer is None:
@@ -139,6 +162,9 @@ class Layer(Holder):
         weight.regularizer, weight.constraint = regularizers.get(regularizer), constraints.get(constraint)
         weight.trainable = trainable and self.trainable
         return weight
+
+    add_variable = add_weight
+    compute_dtype = variable_dtype = property(lambda self: self.dtype)
 
     def _add_named(self, name: str, shape: Sequence[int]) -> Variable:
         """A weight that follows the fields `{name}_initializer`, `{name}_regularizer` and `{name}_constraint`."""
@@ -175,8 +201,9 @@ class Layer(Holder):
         return as_tensors((args, kwargs), self.dtype if self.autocast and is_float(self.dtype) else None)
 
     def _apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        accepted, named = parameters(type(self).call), by_name(type(self).call, args, kwargs)
-        inputs = args[0] if args else next(iter(kwargs.values()), None)
+        call = type(self).call
+        named = by_name(call, args, kwargs)
+        inputs = args[0] if args else next((named[name] for name in [*parameters(call), *named] if name in named), None)
         if not self.built:
             self._build_for(inputs, named)
         if scope.depth == 0 and scope.losses:
@@ -185,23 +212,13 @@ class Layer(Holder):
 
         training = scope.training if named.get("training") is None else named["training"]
         mask = masks_of(inputs) if named.get("mask") is None else named["mask"]
-        implied = {f"{name}_mask": masks_of(value) for name, value in named.items() if f"{name}_mask" in accepted}
-        if training is None and "training" in accepted and accepted["training"].default is inspect.Parameter.empty:
-            kwargs = kwargs if "training" in named else kwargs | {"training": False}
-        for name, value in (implied | {"training": training, "mask": mask}).items():
-            if name not in accepted and not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
-                kwargs.pop(name, None)
-            elif name in accepted and value is not None and (name in kwargs or name not in named):
-                kwargs[name] = value if kwargs.get(name) is None else kwargs[name]
-
         with scope.entering(training):
-            outputs = tree.map_structure(
-                lambda y: y.value if isinstance(y, Variable) else y, self.call(*args, **kwargs)
-            )
+            outputs = self.call(*args, **completed(call, named, kwargs, training, mask))
+        outputs = tree.map_structure(lambda y: y.value if isinstance(y, Variable) else y, outputs)
         if self.activity_regularizer:
             for y in tree.flatten(outputs):
                 self.add_loss(self.activity_regularizer(y) / (y.shape[0] if y.shape else 1))
-        return self._masked(inputs, outputs, mask, "mask" in accepted)
+        return self._masked(inputs, outputs, mask, "mask" in parameters(call))
 
     def _build_for(self, inputs: Any, named: dict[str, Any]) -> None:
         wanted = list(parameters(type(self).build))

@@ -49,9 +49,10 @@ class L2(_Penalty):
     l2: float = 0.01
 
 
+@registry.add
 class L1L2(_Penalty):
     l1: float = 0.0
     l2: float = 0.0
 
 
-l1, l2, l1_l2 = L1, L2, registry.add(L1L2, "l1_l2")
+l1, l2, l1_l2 = L1, L2, L1L2

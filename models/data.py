@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from lamella.core import ops, tree
 from lamella.core.convert import as_array, as_tensor
 from lamella.core.device import Array, contiguous, is_array, to_host
 from lamella.core.dtypes import floatx
-from lamella.core.errors import DTypeError, NonFiniteError, OutOfRangeError, ShapeError, require
+from lamella.core.errors import DTypeError, NonFiniteInputError, OutOfRangeError, ShapeError, require
 from lamella.core.operand import Concrete
 from lamella.layers.calling import is_numbers
 
@@ -84,22 +85,23 @@ class Data(NamedTuple):
             numbers = np.arange(len(array)) if rows is None else to_host(rows)
             values = to_host(array if rows is None else array[rows])
             for row, *rest in np.argwhere(~np.isfinite(values))[:1].tolist():
-                raise NonFiniteError(
+                raise NonFiniteInputError(
                     f"{who} got {values[row, *rest]} in {name}, at {[int(numbers[row]), *rest]}, but expected finite "
                     "numbers.\nDrop such rows or fill them in, for example with `np.nan_to_num`."
                 )
 
-    def class_weighted(self, class_weight: Mapping[int, float] | None, classes: int | None, rank: int) -> "Data":
+    def class_weighted(self, class_weight: Mapping[int, float], classes: int | None, rank: int) -> "Data":
         """With each sample weighted by its class too. The model's output has `rank` axes, the last of `classes`."""
-        if class_weight is None:
-            return self
+        require(
+            isinstance(class_weight, Mapping), "fit", "class_weight", class_weight, "a dict from classes to weights"
+        )
         require(is_array(self.y), "fit", "class_weight", class_weight, "none, unless the targets are one array")
         y = to_host(self.y)
         one_hot = y.ndim == rank > 1 and y.shape[-1] > 1 and classes == y.shape[-1]
         labels = y.argmax(-1) if one_hot else np.rint(y[..., 0] if y.ndim > 1 and y.shape[-1] == 1 else y)
         weights = np.ones(labels.shape, floatx())
         for label, weight in class_weight.items():
-            if not hasattr(label, "__index__") or not 0 <= label < max(classes or math.inf, 2):
+            if not isinstance(label, Real | np.bool_) or label % 1 or not 0 <= label < max(classes or math.inf, 2):
                 raise OutOfRangeError(f"fit got the key {label!r} in class_weight, but expected a class number.")
             weights[labels == label] = weight
         if self.sample_weight is not None:

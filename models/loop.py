@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,12 @@ import numpy as np
 from lamella.core import tree
 from lamella.core.compiler.function import Function
 from lamella.core.device import Array, to_host
-from lamella.core.errors import NonFiniteError, OutOfRangeError, require
+from lamella.core.errors import DTypeError, NonFiniteError, NonFiniteInputError, OutOfRangeError, ShapeError, require
 from lamella.core.random import new_seed
-from lamella.core.variable import transaction
+from lamella.core.variable import rehearsal, transaction
 from lamella.models.callbacks import CallbackList, History, Logs, TerminateOnNaN
 from lamella.models.data import Data
+from lamella.models.objectives import flat_results
 from lamella.models.progress import Progress
 
 if TYPE_CHECKING:
@@ -67,7 +69,10 @@ def last_step(stacks: Any) -> Any:
 def as_logs(stacks: Any) -> Logs:
     if not isinstance(stacks, dict):
         raise TypeError("A training or test step must return a dict from names to numbers, such as {'loss': loss}.")
-    return {name: value.item() if value.ndim == 0 else value for name, value in sorted(last_step(stacks).items())}
+    return {
+        name: value.item() if value.ndim == 0 else value
+        for name, value in sorted(flat_results(last_step(stacks)).items())
+    }
 
 
 def _require_rows(who: str, data: Data) -> None:
@@ -135,6 +140,10 @@ def predict(model: Trainer, x: Any, batches: Batches, callbacks: CallbackList, v
     return tree.map_structure(join, *parts)
 
 
+def _is_about_data(error: BaseException | None) -> bool:
+    return isinstance(error, NonFiniteInputError | OutOfRangeError | ShapeError | DTypeError)
+
+
 @dataclass
 class Training:
     """One call of `fit`."""
@@ -151,6 +160,8 @@ class Training:
     def run(self, epochs: range, history: History) -> None:
         model, callbacks = self.model, self.callbacks
         _require_rows("fit", self.data)
+        if self.validation:
+            _require_rows("fit's validation", self.validation[0])
         self.generator, self.unseen = np.random.default_rng(new_seed()), np.empty(0, "int32")
         self.quiet = any(isinstance(callback, TerminateOnNaN) for callback in callbacks.callbacks)
         vars(model).update(stop_training=False, history=history)
@@ -163,32 +174,38 @@ class Training:
             callbacks.call("on_epoch_begin", epoch, {})
             if epoch == epochs.start or callbacks.has_user_code:
                 model._recheck()
-            if epoch == epochs.start:
-                self.rehearse()
-            logs = self.epoch(epoch)
+            # Eager code cannot be rehearsed, since it may keep state in Python. Its first epoch is undone instead.
+            with transaction(_is_about_data) if epoch == epochs.start and not self.rehearse() else nullcontext():
+                logs = self.epoch(epoch)
             callbacks.call("on_epoch_end", epoch, logs)
             if model.stop_training:
                 break
         callbacks.call("on_train_end", logs)
 
-    def rehearse(self) -> None:
-        """Tries the rows likeliest to be refused and undoes it, so that bad data is found before any training."""
-        model, size = self.model, self.batches.size
-        with transaction(keep=False):
-            rows = self.data.extreme_rows(size)
-            try:
-                run_checked("fit", model._function("train"), len(rows) // size, self.data, rows)
-            except NonFiniteError:  # with finite data, the real steps decide
-                if not self.quiet:
-                    self.data.check_finite("fit", rows)
+    def rehearse(self) -> bool:
+        """Tries the rows likeliest to be refused and undoes it, so that bad data is found before any training.
+
+        False if a step is not compiled.
+        """
+        train, test = self.model._function("train"), self.model._function("test")
+        rows = self.data.extreme_rows(self.batches.size)
+        if not train.compiles(count := len(rows) // self.batches.size, rows, self.data):
+            return False
+        try:
+            with rehearsal():
+                run_checked("fit", train, count, self.data, rows)
+        except NonFiniteError as error:  # with finite data, the real steps decide
+            if _is_about_data(error) and not self.quiet:
+                raise
         if self.validation:
             data, batches = self.validation
-            _require_rows(batches.who, data)
-            with transaction(keep=False):
-                rows = data.extreme_rows(batches.size)
-                results = model._function("test").steps(len(rows) // batches.size, data.take(rows))
-            if not _all_finite(as_logs(results)):
-                data.check_finite(batches.who, rows)
+            rows = data.extreme_rows(batches.size)
+            if not test.compiles(count := len(rows) // batches.size, data.take(rows)):
+                return False
+            with rehearsal():
+                if not _all_finite(as_logs(test.steps(count, data.take(rows)))):
+                    data.check_finite(batches.who, rows)
+        return True
 
     def next_rows(self) -> Array:
         """An epoch's rows. With `steps_per_epoch`, each epoch goes on from where the last one stopped."""

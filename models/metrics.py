@@ -15,14 +15,10 @@ from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.layers import initializers
 from lamella.optim import formulas
-from lamella.optim.losses import apply_function, as_floats, common_mask, fitted_to
+from lamella.optim.losses import apply_function, as_pair, common_mask, fitted_to, own_options
 
 registry = Registry("metric")
-
-
-def get(identifier: Any) -> Any:
-    """The metric, or the function, for a name."""
-    return registry.get(identifier)
+get = registry.get
 
 
 @registry.add
@@ -50,8 +46,9 @@ def sparse_top_k_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike, k:
     """Whether fewer than `k` classes score higher than the true one."""
     (y_pred,) = floating(y_pred)
     classes = formulas.labels("sparse_top_k_categorical_accuracy", y_true, y_pred)
-    score = ops.take_along_axis(y_pred, classes[..., None], -1)
-    return ops.cast((ops.sum(y_pred > score, -1) < k) & ~ops.isnan(score[..., 0]), y_pred.dtype)
+    true = ops.one_hot(classes, y_pred.shape[-1], dtype="bool")
+    score = ops.sum(ops.where(true, y_pred, 0), -1, keepdims=True)
+    return ops.cast((ops.sum(y_pred > score, -1) < k) & ops.any(true & ~ops.isnan(y_pred), -1), y_pred.dtype)
 
 
 @registry.add
@@ -158,16 +155,16 @@ class _MeanOf(Mean):
     """The mean of the function that is named like the class. The subclass's fields are its options."""
 
     def update_state(self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike = None) -> None:  # type: ignore[override]
-        values = self._values(as_floats(y_true, self.dtype), predictions := as_floats(y_pred, self.dtype))
+        targets, predictions = as_pair(y_true, y_pred, sample_weight, self.dtype)
+        values = self._values(targets, predictions)
         if not values.ndim and isinstance(predictions, Tensor) and predictions.ndim:  # a batch counts by its rows
             values = ops.broadcast_to(values, predictions.shape[:1])
             y_pred = None
         self._add(values, sample_weight, y_pred)
 
     def _values(self, y_true: Any, y_pred: Any) -> Tensor:
-        cls = next(cls for cls in type(self).__mro__ if _MeanOf in cls.__bases__)
-        options = {name: getattr(self, name) for name in cls._parameters if name not in Metric._parameters}  # type: ignore[attr-defined]
-        return as_tensor(registry.known[snake_case(cls.__name__)](y_true, y_pred, **options))
+        name, options = own_options(self, _MeanOf)
+        return as_tensor(registry.known[name](y_true, y_pred, **options))
 
 
 @registry.add
@@ -304,6 +301,3 @@ class Recall(_Hits):
 
     def _mistaken(self, actual: Tensor, predicted: Tensor) -> Any:
         return actual & ~predicted
-
-
-registry.known |= {"precision": Precision, "recall": Recall}

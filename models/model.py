@@ -13,6 +13,18 @@ from lamella.models.trainer import Trainer
 from lamella.models.wiring import Wiring
 
 
+class _FromWiring:
+    """Unlike a property, it gives way to a subclass's own attribute of the same name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, model: Model | None, _: type) -> Any:
+        if model is None or model._wiring is None:
+            raise AttributeError(f"{model} has no symbolic inputs or outputs: it was not built from an `Input`.")
+        return getattr(model._wiring, self.name)
+
+
 class Model(Trainer):
     """A layer that can be trained, and whose weights can be saved.
 
@@ -32,18 +44,14 @@ class Model(Trainer):
         vars(self)["input_shape"] = None if inputs is None else shapes_of(inputs)
         self._wiring = None if inputs is None and outputs is None else Wiring(str(self), inputs, outputs)
         if self._wiring:
-            self._layers, self.built = self._wiring.layers, True
+            self._layers, self.built, self.autocast = self._wiring.layers, True, False
             if not self.trainable:
                 self.trainable = False
 
     def build(self, input_shape: Any) -> None:
         """Builds the layers by tracing `call` on inputs of this shape."""
-        if not self.built:
-            self.built = True
-            try:
-                self.compute_output_shape(input_shape)
-            finally:
-                self.built = False
+        if type(self).build is Model.build:  # a subclass's own `build` may not have made its weights yet
+            self.compute_output_shape(input_shape)
 
     def _build_for(self, inputs: Any, named: dict[str, Any]) -> None:
         if type(self).build is Model.build:  # the call that is under way builds the layers
@@ -79,15 +87,8 @@ class Model(Trainer):
             raise ValueError(unknown("layer", name, by_name))
         return by_name[name]
 
-    def _wired(self) -> Any:
-        if self._wiring is None:
-            raise AttributeError(f"{self} has no symbolic inputs or outputs: it was not built from an `Input`.")
-        return self._wiring
-
-    input = property(lambda self: self._wired().inputs)
-    output = property(lambda self: self._wired().outputs)
-    inputs = property(lambda self: self._wired().flat_inputs)
-    outputs = property(lambda self: self._wired().flat_outputs)
+    input, output = _FromWiring("inputs"), _FromWiring("outputs")
+    inputs, outputs = _FromWiring("flat_inputs"), _FromWiring("flat_outputs")
 
     @property
     def output_shape(self) -> Any:

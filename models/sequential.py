@@ -22,7 +22,7 @@ class Sequential(Model):
 
     def __init__(self, layers: Iterable[Any] | None = None, trainable: bool = True, name: str | None = None) -> None:
         super().__init__(trainable=trainable, name=name)
-        self._layers, self._declared = [], False
+        self._layers, self._declared, self.autocast = [], False, False
         self._tensors: list[Any] = []  # the symbolic input, then each layer's output
         for layer in layers or ():
             self._append(deserialize(layer))
@@ -50,8 +50,8 @@ class Sequential(Model):
                 raise ValueError(f"{self} got an `Input` after its start, but expected at most one, first.")
             self._tensors, self._declared = [layer.output], True
             return
-        if not self._layers and not self._tensors and layer.input_shape is not None and not isinstance(layer, Model):
-            self._tensors, self._declared = [Input(layer.input_shape)], True
+        if not self._layers and not self._tensors and layer._sample_shape is not None:
+            self._tensors, self._declared = [Input(layer._sample_shape)], True
         if self._tensors:
             self._tensors = [*self._tensors, layer(self._tensors[-1])]
         if not self.trainable:
@@ -77,7 +77,7 @@ class Sequential(Model):
         self.build(shapes_of(inputs) if getattr(inputs, "ndim", 0) else None, getattr(inputs, "dtype", None))
 
     def _declared_inputs(self) -> list[Any]:
-        return self._tensors[: self._declared]
+        return self._tensors[:1] if self._declared else []
 
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         x = self._wiring.checked(inputs, mask)[0] if self._wiring and self._declared else with_masks(inputs, mask)

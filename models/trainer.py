@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from lamella.models.callbacks import Callback, CallbackList, History, Logs
 from lamella.models.data import Data, unpack_x_y_sample_weight
 from lamella.models.loop import Batches
 from lamella.models.metrics import Metric
-from lamella.models.objectives import Objectives
+from lamella.models.objectives import CompiledLoss, CompiledMetrics, flat_results
 from lamella.models.progress import verbosity
 from lamella.optim import optimizer as optimizers
 from lamella.optim.optimizer import check_finite
@@ -36,8 +37,10 @@ class Trainer(Layer):
 
     optimizer = history = loss = None  # type: Any
     stop_training = stop_evaluating = stop_predicting = run_eagerly = False
-    _objectives: Objectives | None = None
-    _untracked = (*Layer._untracked, "_functions", "history", "loss")
+    _log_order: Sequence[str] = ()
+    _compiled_loss: CompiledLoss | None = None
+    _compiled_metrics: CompiledMetrics | None = None
+    _untracked = (*Layer._untracked, "_compiled_metrics")
 
     @property
     def output_names(self) -> list[str] | None:
@@ -72,56 +75,58 @@ class Trainer(Layer):
             optimizer,
             "a name or an `Optimizer`",
         )
-        self._objectives = Objectives(loss, loss_weights, metrics, weighted_metrics)
-        self.optimizer, self.loss, self.run_eagerly = found, loss, run_eagerly
+        losses = CompiledLoss(self, loss, loss_weights)
+        self._compiled_metrics = (
+            CompiledMetrics(losses, metrics, weighted_metrics) if metrics or weighted_metrics else None
+        )
+        self._compiled_loss = losses
+        self.optimizer, self.loss, self.run_eagerly, self._log_order = found, loss, run_eagerly, ()
 
     @property
     def compiled(self) -> bool:
-        return self._objectives is not None
+        return self._compiled_loss is not None
 
-    def _compiled(self, action: str) -> Objectives:
-        if self._objectives is None:
+    def _compiled(self, action: str) -> CompiledLoss:
+        if self._compiled_loss is None:
             raise RuntimeError(
                 f"{self} has no loss or optimizer yet.\nCall `compile(optimizer, loss)` before `{action}`."
             )
-        return self._objectives
+        return self._compiled_loss
 
     # Metrics
 
-    def _named_metrics(self) -> dict[str, Metric]:
-        own = {metric.name: metric for layer in self._flatten_layers() for metric in layer._parts(Metric)}
-        return (
-            {"loss": self._objectives.loss_tracker} | own | self._objectives.named_metrics if self._objectives else own
-        )
+    def _tracked_metrics(self) -> list[Metric]:
+        own = list(dict.fromkeys(metric for layer in self._flatten_layers() for metric in layer._parts(Metric)))
+        if not (loss := self._compiled_loss):
+            return own
+        return [loss.total, *own, *loss.trackers.values(), *filter(None, [self._compiled_metrics])]
 
     @property
     def metrics(self) -> list[Metric]:
-        """The loss, the metrics in the layers' attributes, then those from `compile`."""
-        return list(self._named_metrics().values())
+        """The loss, the metrics in the layers' attributes, each output's loss, then those from `compile` as one."""
+        return self._tracked_metrics()
 
     @property
     def metrics_names(self) -> list[str]:
         """The names of the numbers that `evaluate` lists."""
-        names = {metric: name for name, metric in self._named_metrics().items()}
-        return [names.get(metric, metric.name) for metric in self.metrics]
+        return [name for x in self.metrics for name in (x.uses if isinstance(x, CompiledMetrics) else [x.name])]
 
     def reset_metrics(self) -> None:
-        for metric in dict.fromkeys([*self.metrics, *self._named_metrics().values()]):
+        for metric in dict.fromkeys(self.metrics + self._tracked_metrics()):
             metric.reset_state()
 
     def _metric_results(self) -> dict[str, Any]:
-        results: dict[str, Any] = {}
-        for name, metric in zip(self.metrics_names, self.metrics, strict=True):
-            result = metric.result()
-            results |= result if isinstance(result, dict) else {name: result}
-        return results
+        return flat_results({metric.name: metric.result() for metric in self.metrics})
 
     def get_metrics_result(self) -> Logs:
         return loop.as_logs({name: as_tensor(value).array[None] for name, value in self._metric_results().items()})
 
     def _listed(self, logs: Logs, return_dict: bool) -> Any:
-        values = [logs[name] for name in dict.fromkeys([*self.metrics_names, *logs]) if name in logs]
-        return logs if return_dict else values[0] if len(values) == 1 else values
+        if return_dict or len(logs) == 1:
+            return logs if return_dict else next(iter(logs.values()))
+        if logs.keys() != set(self._log_order):
+            vars(self)["_log_order"] = [name for name in dict.fromkeys([*self.metrics_names, *logs]) if name in logs]
+        return [logs[name] for name in self._log_order]
 
     # One step
 
@@ -129,7 +134,7 @@ class Trainer(Layer):
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
     ) -> Any:
         """The losses from `compile`, plus those that the layers added."""
-        terms = self._compiled("compute_loss").loss(y, y_pred, sample_weight, self.output_names)
+        terms = self._compiled("compute_loss").terms(y, y_pred, sample_weight)
         terms += [ops.sum(loss) for loss in self.losses]
         if not terms:
             raise ValueError(f"{self} has no loss.\nPass `loss=` to `compile`, or call `add_loss` in a layer.")
@@ -137,7 +142,8 @@ class Trainer(Layer):
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
         """Updates the metrics from `compile`, and gives the results of all."""
-        self._compiled("compute_metrics").update_metrics(y, y_pred, sample_weight, self.output_names)
+        if self._compiled_metrics:
+            self._compiled_metrics.update_state(y, y_pred, sample_weight)
         return self._metric_results()
 
     def _forward(self, data: Any, training: bool) -> tuple[Tensor, tuple[Any, ...]]:
@@ -145,7 +151,7 @@ class Trainer(Layer):
         y_pred = self(x, training=training)
         extra = {"training": training} if "training" in self.compute_loss.__code__.co_varnames else {}
         loss = as_tensor(self.compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, **extra))
-        self._compiled("fit").loss_tracker.update_state(loss, tree.flatten(x)[0].shape[0])
+        self._compiled("fit").total.update_state(loss, tree.flatten(x)[0].shape[0])
         return loss, (x, y, y_pred, sample_weight)
 
     def train_step(self, data: Any) -> dict[str, Any]:
@@ -173,7 +179,7 @@ class Trainer(Layer):
     # The steps as compiled functions
 
     def _as_batch(self, data: Data) -> Any:
-        precise = any(x.dtype == "float64" for x in self._declared_inputs())
+        precise = any(x.dtype == "float64" for x in [*self._declared_inputs(), *self._flatten_layers()])
         return as_tensors(data, self.dtype if is_float(self.dtype) and not precise else None).packed()
 
     def _train(self, rows: Tensor, data: Data) -> Any:
@@ -254,16 +260,7 @@ class Trainer(Layer):
             validation_freq: Validate after every so many epochs, or after those listed, counted from 1.
         """
         self._compiled("fit")
-        for name, value, least in ("epochs", epochs, 0), ("initial_epoch", initial_epoch, 0):
-            require(hasattr(value, "__index__") and value >= least, "fit", name, value, "a whole number")
-        require(shuffle in (True, False), "fit", "shuffle", shuffle, "True or False")
-        require(
-            isinstance(validation_freq, Collection) or validation_freq > 0,
-            "fit",
-            "validation_freq",
-            validation_freq,
-            "at least 1",
-        )
+        _check_schedule(epochs, initial_epoch, shuffle, validation_split, validation_freq)
         data, held_out = Data.of("fit", x, y, sample_weight), None
         if validation_data is not None:
             valid = isinstance(validation_data, tuple | list) and 1 <= len(validation_data) <= 3
@@ -343,3 +340,13 @@ class Trainer(Layer):
             x = Data.of("predict_on_batch", x).x
         structure, stacks = self._function("predict").flat_steps(1, (x,))
         return structure.unflatten([to_host(stack)[0, ...] for stack in stacks])
+
+
+def _check_schedule(epochs: Any, initial_epoch: Any, shuffle: Any, split: Any, frequency: Any) -> None:
+    for name, value in ("epochs", epochs), ("initial_epoch", initial_epoch):
+        require(isinstance(value, Integral) and value >= 0, "fit", name, value, "a whole number")
+    require(shuffle in (True, False), "fit", "shuffle", shuffle, "True or False")
+    require(split is None or isinstance(split, Real), "fit", "validation_split", split, "a number from 0 to 1")
+    listed = frequency if isinstance(frequency, Collection) else [frequency]
+    valid = all(isinstance(epoch, Integral) and epoch > 0 for epoch in listed)
+    require(valid, "fit", "validation_freq", frequency, "a positive integer, or a list of them")

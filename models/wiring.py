@@ -1,14 +1,17 @@
 """The calls that lead from a functional model's inputs to its outputs, and their replay on real tensors."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
-from lamella.core import tree
+from lamella.core import ops, tree
 from lamella.core.convert import as_tensor, with_mask
 from lamella.core.dims import same, static
-from lamella.core.errors import ShapeError
+from lamella.core.dtypes import is_float
+from lamella.core.errors import OutOfRangeError, ShapeError
 from lamella.core.graph.symbolic import Call, KerasTensor
 from lamella.core.naming import numbered
+from lamella.core.primitives import check
 from lamella.layers.calling import with_masks
 from lamella.layers.inputs import InputLayer
 from lamella.layers.layer import Layer
@@ -112,4 +115,12 @@ class Wiring:
                 f"{self.who} got shape {shape} for its input {declared.name!r}, but expected {declared.shape}.\n"
                 "Reshape the data, with one sample on each row, or change the `Input`."
             )
+        if is_float(x.dtype) and not is_float(declared.dtype):
+            check(x == ops.floor(x), x, partial(self._not_whole, declared))
         return with_mask(as_tensor(x, declared.dtype), mask)
+
+    def _not_whole(self, declared: KerasTensor, value: float) -> Exception:
+        return OutOfRangeError(
+            f"{self.who} got {value} for its {declared.dtype} input {declared.name!r}, but expected whole numbers.\n"
+            "Round the data, or begin the model with a float `Input`."
+        )

@@ -6,7 +6,7 @@ from typing import Any
 from lamella.core import ops
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
-from lamella.core.dims import same, same_shape, static
+from lamella.core.dims import Shape, same, same_shape, static
 from lamella.core.dtypes import epsilon
 from lamella.core.errors import OutOfRangeError, ShapeError
 from lamella.core.tensor import Tensor
@@ -14,17 +14,18 @@ from lamella.core.tensor import Tensor
 
 def same_rank(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
     """Makes `(n,)` and `(n, 1)` agree, so that they never broadcast to `(n, n)`."""
-    for longer, shorter in (y_true, y_pred), (y_pred, y_true):
-        if longer.ndim == shorter.ndim + 1 and longer.shape[-1] == 1:
-            pair = (longer, shorter[:, None]) if shorter.ndim == 1 else (longer[..., 0], shorter)
-            pair[longer is y_true]._keras_logits = _logits_like(y_pred, pair[longer is y_true])
-            return pair if longer is y_true else pair[::-1]
+    if y_true.ndim == y_pred.ndim + 1 and y_true.shape[-1] == 1:
+        return (y_true, _reshaped(y_pred, (*y_pred.shape, 1))) if y_pred.ndim == 1 else (y_true[..., 0], y_pred)
+    if y_pred.ndim == y_true.ndim + 1 and y_pred.shape[-1] == 1:
+        return (y_true[:, None], y_pred) if y_true.ndim == 1 else (y_true, _reshaped(y_pred, y_pred.shape[:-1]))
     return y_true, y_pred
 
 
-def _logits_like(y_pred: Tensor, reshaped: Tensor) -> tuple[str, Tensor] | None:
-    kind, logits = y_pred._keras_logits or ("", y_pred)
-    return (kind, ops.reshape(logits, reshaped.shape)) if kind == "sigmoid" else None
+def _reshaped(y_pred: Tensor, shape: Shape) -> Tensor:
+    result = ops.reshape(y_pred, shape)
+    if (logits := _logits(y_pred, "sigmoid", False)) is not None:
+        result._keras_logits = "sigmoid", ops.reshape(logits, shape)
+    return result
 
 
 def paired(who: str, y_true: TensorLike, y_pred: TensorLike, fix: str = "") -> tuple[Tensor, Tensor]:
@@ -39,8 +40,8 @@ def paired(who: str, y_true: TensorLike, y_pred: TensorLike, fix: str = "") -> t
     return y_true, y_pred
 
 
-def labels(who: str, y_true: TensorLike, y_pred: Tensor, ignore_class: int | None = None) -> Tensor:
-    """Class numbers for scores of shape `(..., classes)`, checked."""
+def labels(who: str, y_true: TensorLike, y_pred: Tensor) -> Tensor:
+    """One class number for each row of scores."""
     y_true = as_tensor(y_true)
     if y_true.ndim == y_pred.ndim and y_true.ndim and same(y_true.shape[-1], 1):
         y_true = y_true[..., 0]
@@ -49,10 +50,7 @@ def labels(who: str, y_true: TensorLike, y_pred: Tensor, ignore_class: int | Non
             f"{who} got labels of shape {static(y_true.shape)}, but expected {static(y_pred.shape[:-1])}: one class "
             "number for each row of scores.\nFor one-hot targets, use the version without `sparse`."
         )
-    counted = y_true if ignore_class is None else ops.where(y_true == ignore_class, 0, y_true)
-    fix = "Number the classes from 0, and give the last layer one unit for each."
-    ops.check_range(counted, y_pred.shape[-1], f"{who} got the label", fix)
-    return ops.cast(y_true, "int32")
+    return y_true
 
 
 def _error(who: str, y_true: TensorLike, y_pred: TensorLike) -> Any:
@@ -135,7 +133,10 @@ def sparse_categorical_crossentropy(
 ) -> Tensor:
     """`-log(y_pred[label])`. Samples of `ignore_class` are masked out."""
     scores = ops.moveaxis(_log_probabilities(floating(y_pred)[0], from_logits, axis), axis, -1)
-    classes = labels("sparse_categorical_crossentropy", y_true, scores, ignore_class)
+    classes = labels("sparse_categorical_crossentropy", y_true, scores)
+    counted = classes if ignore_class is None else ops.where(classes == ignore_class, 0, classes)
+    fix = "Number the classes from 0, and give the last layer one unit for each."
+    ops.check_range(counted, scores.shape[-1], "sparse_categorical_crossentropy got the label", fix)
     chosen = ops.one_hot(classes, scores.shape[-1], dtype="bool")
     result = ops.negative(ops.sum(ops.where(chosen, scores, 0), -1))
     if ignore_class is not None:

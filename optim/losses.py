@@ -61,6 +61,27 @@ def as_floats(value: Any, dtype: str) -> Any:
     return tree.map_structure(lambda x: as_tensor(x, dtype), value) if several else as_tensor(value, dtype)
 
 
+def as_pair(y_true: Any, y_pred: Any, sample_weight: TensorLike, dtype: str) -> tuple[Any, Any]:
+    """Targets and predictions as floats. One target a time step keeps its axis if the steps are masked or weighted."""
+    y_true, masked = (
+        None if y_true is None else as_floats(y_true, dtype),
+        getattr(y_pred, "_keras_mask", None) is not None,
+    )
+    y_pred = as_floats(y_pred, dtype)
+    if isinstance(y_true, Tensor) and isinstance(y_pred, Tensor) and y_pred.shape == (*y_true.shape, 1):
+        by_step = masked or (sample_weight is not None and ops.ndim(sample_weight) >= y_true.ndim)
+        y_true = y_true[..., None] if by_step else y_true
+    return y_true, y_pred
+
+
+def own_options(instance: Any, base: type[Configurable]) -> tuple[str, dict[str, Any]]:
+    """For an instance of a class made directly from `base`: that class's name in snake case, and its own fields."""
+    cls = next(cls for cls in type(instance).__mro__ if base in cls.__bases__)
+    return snake_case(cls.__name__), {
+        name: getattr(instance, name) for name in cls._parameters.keys() - base._parameters.keys()
+    }
+
+
 class Loss(Configurable):
     """Subclasses define `call(y_true, y_pred)`, which gives one value for each sample.
 
@@ -85,7 +106,7 @@ class Loss(Configurable):
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: TensorLike = None) -> Tensor:
         precise = isinstance(y_pred, Tensor) and y_pred.dtype == "float64"
         dtype = standardize_dtype(self.dtype or ("float64" if precise else None))
-        values = as_tensor(self.call(y_true if y_true is None else as_floats(y_true, dtype), as_floats(y_pred, dtype)))
+        values = as_tensor(self.call(*as_pair(y_true, y_pred, sample_weight, dtype)))
         mask, count = common_mask(values, y_pred, self), ops.size(values)
         values = ops.cast(values, dtype)
         if sample_weight is not None:
@@ -121,9 +142,8 @@ class _Formula(Loss):
     """Calls the formula that is named like the class. The subclass's fields are its options."""
 
     def call(self, y_true: Any, y_pred: Any) -> Tensor:
-        cls = next(cls for cls in type(self).__mro__ if _Formula in cls.__bases__)
-        options = {name: getattr(self, name) for name in cls._parameters if name not in Loss._parameters}  # type: ignore[attr-defined]
-        return apply_function(getattr(formulas, snake_case(cls.__name__)), y_true, y_pred, **options)
+        name, options = own_options(self, _Formula)
+        return apply_function(getattr(formulas, name), y_true, y_pred, **options)
 
 
 @registry.add

@@ -1,5 +1,6 @@
 """The base of the optimizers: everything but the update rule."""
 
+import inspect
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY
@@ -54,6 +55,13 @@ class Optimizer(Holder):
     clipvalue: float | None = None
     global_clipnorm: float | None = None
     name: Any = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "update_step" in vars(cls):
+            raise TypeError(
+                f"{cls.__name__} defines `update_step`, which lamella never calls.\nDefine `update` instead."
+            )
 
     def __post_init__(self) -> None:
         self.name = self.name or auto_name(type(self).__name__)
@@ -148,7 +156,9 @@ class Optimizer(Holder):
         gradients = self._checked(grads, variables)
         self.build(variables)
         schedule = self.learning_rate
-        rate = as_tensor(schedule(self.iterations.value) if callable(schedule) else schedule)
+        if callable(schedule):
+            schedule = schedule(self.iterations.value) if inspect.signature(schedule).parameters else schedule()
+        rate = as_tensor(schedule)
         step = self.iterations + 1
         scalars = {dtype: (ops.cast(rate, dtype), ops.cast(step, dtype)) for dtype in {v.dtype for v in gradients}}
         for variable, gradient in self._clipped(gradients).items():

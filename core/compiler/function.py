@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import optree
@@ -25,6 +25,10 @@ from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.state import current
 from lamella.core.tensor import Spec, Tensor
 from lamella.core.variable import Variable, transaction
+
+Call: TypeAlias = Callable[[list[Tensor]], Any]
+Ready: TypeAlias = tuple[Program, Sizes] | None
+"""A program and the sizes to run it with, or None to run eagerly."""
 
 MAX_PROGRAMS = 32
 MAX_SHAPES = 1024
@@ -57,7 +61,7 @@ class Function:
         self._families: dict[Hashable, _Family] = {}
         self._programs: dict[Hashable, Program] = {}
         self._fresh: set[Hashable] = set()
-        self._ready: dict[Hashable, tuple[Program, Sizes] | None] = {}
+        self._ready: dict[Hashable, Ready] = {}
         self._watch: Watch | None = None
         self._warned = False
         self._lock = threading.RLock()
@@ -73,6 +77,18 @@ class Function:
         return structure.unflatten(stacks)
 
     def flat_steps(self, count: int, args: tuple[Any, ...]) -> tuple[optree.PyTreeSpec, list[Array]]:
+        ready, call, arrays, streamed = self._bind(count, args)
+        if ready is None:
+            return _eagerly(call, arrays, streamed, count)
+        program, sizes = ready
+        return program.structure, program.run(arrays, sizes, count)
+
+    def compiles(self, count: int, *args: Any) -> bool:
+        """Whether these steps would run as compiled code. They are not taken."""
+        return self._bind(count, args)[0] is not None
+
+    def _bind(self, count: int, args: tuple[Any, ...]) -> tuple[Ready, Call, list[Array], int]:
+        """The program for the arguments; the function as one of their arrays; those; and how many are batched."""
         leaves, structure = tree.take_apart(args)
         streamed = sum(structure.child(index).num_leaves for index in range(self.batched))
         arrays, constants = [], []
@@ -98,14 +114,9 @@ class Function:
         elif not watch or watch.changed() or not (ready := self._ready.get(key)):
             with self._lock:
                 ready = self._prepare(key, call, arrays, shapes, streamed)
-        if ready is None:
-            return _eagerly(call, arrays, streamed, count)
-        program, sizes = ready
-        return program.structure, program.run(arrays, sizes, count)
+        return ready, call, arrays, streamed
 
-    def _prepare(
-        self, key: Any, call: Callable[[list[Tensor]], Any], arrays: list[Array], shapes: list[Any], streamed: int
-    ) -> tuple[Program, Sizes] | None:
+    def _prepare(self, key: Any, call: Call, arrays: list[Array], shapes: list[Any], streamed: int) -> Ready:
         stale = not self._watch or self._watch.changed()
         if stale or len(self._ready) > MAX_SHAPES:
             self._ready, self._fresh = {}, set()
@@ -133,7 +144,7 @@ class Function:
         self,
         kind: Hashable,
         family: _Family,
-        call: Callable[[list[Tensor]], Any],
+        call: Call,
         shapes: list[Any],
         dtypes: list[str],
         streamed: int,
@@ -218,9 +229,7 @@ def _reason(error: NeedsValue) -> str:
     return f"{where} needs a tensor's value, as `if`, `float()` and `.numpy()` do. Use `ops`, such as `ops.where`"
 
 
-def _eagerly(
-    call: Callable[[list[Tensor]], Any], arrays: list[Array], streamed: int, count: int
-) -> tuple[optree.PyTreeSpec, list[Array]]:
+def _eagerly(call: Call, arrays: list[Array], streamed: int, count: int) -> tuple[optree.PyTreeSpec, list[Array]]:
     results = []
     for step in range(count):
         parts = [x[step * len(x) // count : (step + 1) * len(x) // count] for x in arrays[:streamed]]

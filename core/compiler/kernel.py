@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -47,6 +47,11 @@ class Address(NamedTuple):
 
 def load(buffer: Buffer, offset: Size) -> Scalar:
     return Scalar("load", (), buffer.dtype, Address(buffer, offset))
+
+
+def in_buffer(x: Scalar, buffer: Buffer) -> Scalar:
+    """The same load from another buffer."""
+    return Scalar("load", x.args, x.dtype, Address(buffer, x.data.offset))
 
 
 def size_of(size: Size) -> Scalar:
@@ -144,6 +149,12 @@ class Kernel:
         if body and self.combine is ADD and body.kind == "mul" and is_float(body.dtype):
             return body.args if all(x.kind == "load" and not x.args for x in body.args) else None
         return None
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for kernels that do the same."""
+        tables = (tuple(table.items()) for table in (self.axes, self.reduced, self.stores))
+        return *tables, tuple(self.checks), self.body, self.combine, self.resume
 
     def __str__(self) -> str:
         fold = f" {'product' if self.factors else self.combine} over {list(self.reduced.values())}" if self.body else ""

@@ -14,7 +14,6 @@ from typing import TypeAlias
 
 from lamella.core.compiler.kernel import (
     ROW,
-    Address,
     Buffer,
     Kernel,
     Loop,
@@ -23,6 +22,7 @@ from lamella.core.compiler.kernel import (
     Statement,
     buffers,
     dense_strides,
+    in_buffer,
     kernels_in,
     moved,
     reduced,
@@ -57,7 +57,7 @@ class Stage:
     divided: list[Kernel] = field(default_factory=list)
     chunks: int = 1
     tile: str | None = None
-    private: list[Buffer] = field(default_factory=list)
+    private: set[Buffer] = field(default_factory=set)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -217,7 +217,7 @@ def _tile(stage: Stage, users: Counter[Buffer]) -> None:
 
     def relative(x: Scalar) -> Scalar:
         if x.kind == "load" and x.data.buffer in private:
-            return Scalar("load", x.args, x.dtype, Address(private[x.data.buffer], x.data.offset))
+            return in_buffer(x, private[x.data.buffer])
         return moved(x, {ROW: symbol(ROW) + FIRST})
 
     def tiled(statement: Statement) -> Statement:
@@ -226,4 +226,4 @@ def _tile(stage: Stage, users: Counter[Buffer]) -> None:
         name = "axes" if ROW in statement.axes else "reduced"
         return statement.changed(relative, **{name: getattr(statement, name) | {ROW: COUNT}})
 
-    stage.statements, stage.private = list(map(tiled, stage.statements)), list(private.values())
+    stage.statements, stage.private = list(map(tiled, stage.statements)), set(private.values())

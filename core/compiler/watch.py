@@ -68,7 +68,8 @@ class Watch:
         """`names` are those in the user's code that can reach the value; none if only lamella's can."""
         if isinstance(value, list | tuple | dict):
             items = value.values if isinstance(value, dict) else value.__iter__
-            if names and len(value) <= MAX_ITEMS:
+            numbers = not isinstance(value, tuple) and any(isinstance(item, float | int) for item in items())
+            if (names or numbers) and len(value) <= MAX_ITEMS:
                 self._guard(items, names, depth)
             elif not names:
                 self._reach(items(), names, depth)
@@ -101,7 +102,7 @@ class Watch:
             self._guard_names(vars(value), names, depth)
         if isinstance(value, Configurable | Variable):
             self._reach(
-                [item for key, item in vars(value).items() if key not in ("_arguments", "history")], frozenset(), 0
+                [item for key, item in vars(value).items() if key not in ("_arguments", "_filled")], frozenset(), 0
             )
         elif not callable(value) and not names:
             return

@@ -5,7 +5,7 @@ from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
-from lamella.core.dims import Dim
+from lamella.core.dims import Dim, static
 from lamella.core.dtypes import standardize_dtype
 from lamella.core.errors import ShapeError, require
 from lamella.core.graph.symbolic import deferrable
@@ -139,7 +139,7 @@ def maxout(x: TensorLike, num_units: int | None = None, axis: int = -1, group_si
     size = x.shape[position]
     if isinstance(size, Dim) or size % divisor:
         raise ShapeError(
-            f"maxout got {size} channels on axis {axis}, but expected a fixed multiple of {divisor}.\n"
+            f"maxout got {static([size])[0]} channels on axis {axis}, but expected a fixed multiple of {divisor}.\n"
             "Change the width of the layer before it, or the number of groups."
         )
     groups = (size // divisor, divisor) if num_units is None else (divisor, size // divisor)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from lamella.core.holder import Holder, contents
+from lamella.core.holder import CONTAINERS, Holder, contents, items_of
 from lamella.core.naming import numbered, snake_case
 from lamella.models.model import Model
 
@@ -37,8 +37,8 @@ def _attributes(holder: Holder) -> Iterator[tuple[str, Any]]:
 
 def _items(container: Any) -> Iterator[tuple[str, Any]]:
     used: Counter[str] = Counter()
-    for item in container.values() if isinstance(container, dict) else container:
+    for item in items_of(container):
         if isinstance(item, Holder):
             yield numbered(snake_case(type(item).__name__), used), item
-        elif isinstance(item, list | tuple | dict):
+        elif isinstance(item, CONTAINERS):
             yield numbered("container", used), item

@@ -68,7 +68,7 @@ def test_config_and_names():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: optimizers.get("adamm"), "Did you mean 'adam"),
+        (lambda: optimizers.get("adamm"), "Did you mean 'Adam"),
         (lambda: optimizers.Adam(lr=0.1), "Adam: Unknown argument 'lr'"),
         (lambda: optimizers.Adam(-1), "learning_rate=-1"),
         (lambda: optimizers.Adam(beta_1=1), "beta_1=1"),

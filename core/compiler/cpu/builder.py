@@ -93,7 +93,7 @@ class Builder:
         displacement = terms(offset).get((), 0)
         for part in offset - displacement, displacement:
             if part != 0:
-                base = self.pure(f"getelementptr inbounds {kind}, ptr {base}, i64 {self.size(part)}")
+                base = self.pure(f"getelementptr {kind}, ptr {base}, i64 {self.size(part)}")
         return base
 
     @contextmanager

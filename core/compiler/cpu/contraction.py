@@ -1,8 +1,8 @@
 """The loop nest for sums of products: matrix products, convolutions and all their gradients.
 
 The result is computed in register tiles of a few rows by a few vectors. One factor is read as
-vectors along the columns, the other as one number for each row. A panel of the first is packed
-into the thread's workspace when that makes it contiguous for many tiles.
+vectors along the columns, the other as one number for each row. Either is copied into the
+thread's workspace when that makes it contiguous for many tiles.
 """
 
 from __future__ import annotations
@@ -43,12 +43,13 @@ class Contraction(Nest):
     def emit(self) -> None:
         kernel, dtype, registers = self.kernel, self.right.dtype, self.target.registers
         self.lanes = self.target.lanes(dtype)
+        self.reserved: list[tuple[str, Size]] = []
         vectors = min(registers // 8, -(-self.extent(self.columns) // self.lanes))
         width, self.height = vectors * self.lanes, min((registers - vectors - 1) // vectors, 12)
         depth = max(self.likely(product(kernel.reduced.values())), 1)
 
-        # A band of rows stays in cache while every panel passes over it.
-        band = max(2 * CACHE_BYTES // (depth * ITEMSIZE[dtype]) // self.height, 24) * self.height
+        # A band of rows stays in cache while every panel passes over it. It is never so short that packing dominates.
+        self.band = max(2 * CACHE_BYTES // (depth * ITEMSIZE[dtype]) // self.height, 80) * self.height
         batch = {axis: size for axis, size in kernel.axes.items() if axis not in (*self.reusing, self.columns)}
         outer_rows = {axis: kernel.axes[axis] for axis in self.reusing if axis != self.rows}
         wide = 2 * self.extent(self.columns) >= self.extent(self.rows)
@@ -56,23 +57,24 @@ class Contraction(Nest):
         self.divide(dict.fromkeys(batch | outer_rows, 1) | order)
 
         with self.checking(self.lanes), self.loops(batch) as point:
-            for top, bottom in self.bands(band):
+            for top, bottom in self.bands():
+                by_row = self.band_of_left(point, top, bottom) if not outer_rows else self.left
                 for left, length in self.blocks(self.columns, [width, self.lanes]):
-                    self.kernel = self.with_panel(point, left, length)
+                    by_column = self.panel_of_right(point, left, length)
+                    self.kernel = replace(kernel, body=by_row * by_column)
                     with self.loops(outer_rows) as outer:
                         for row, height in self.row_blocks(top, bottom):
-                            if self.kernel is not kernel and not outer:
+                            if by_column is not self.right and not outer:
                                 self.prefetch(point, left + length, length, row - top, height, bottom - top)
                             self.tile(point | outer, row, height, left, length)
-                    self.kernel = kernel
 
-    def bands(self, band: int) -> Iterator[tuple[Size, Size]]:
+    def bands(self) -> Iterator[tuple[Size, Size]]:
         start: Size = 0
-        stop = self.kernel.axes[self.rows]
+        band, stop = self.band, self.kernel.axes[self.rows]
         if self.rows == self.divided:
             tiles = self.code.integer("udiv", stop + self.height - 1, self.height)
             start, stop = (self.code.smaller(self.share(tiles, CHUNK + n) * self.height, stop) for n in (0, 1))
-        if self.extent(self.rows) <= band:
+        if isinstance(rows := self.kernel.axes[self.rows], int) and rows <= band:
             yield start, stop
         else:
             with self.code.loop(start, stop, band) as top:
@@ -96,17 +98,34 @@ class Contraction(Nest):
                 yield row, tall
         yield from self.blocks(self.rows, steps, end, bottom)
 
-    def with_panel(self, point: Point, left: Size, length: int) -> Kernel:
-        """Packs these columns of the right factor, if that pays, and gives the kernel that reads them."""
-        kernel, right = self.kernel, self.right
-        reuse = self.likely(product(kernel.axes[axis] for axis in self.reusing))
-        reach = sum(abs(self.likely(stride(right, axis) * size)) for axis, size in kernel.reduced.items())
-        scattered = reach * ITEMSIZE[right.dtype] > 2 * FIRST_LEVEL_BYTES and reuse >= 4 * self.height
-        if stride(right, self.columns) == 1 and not scattered:
-            return kernel
-        (panel,) = self.code.scratch((right.dtype, product(kernel.reduced.values()) * length))
+    def is_scattered(self, factor: Scalar) -> bool:
+        """Whether the terms of one sum lie too far apart to stay in the first-level cache."""
+        reach = sum(abs(self.likely(stride(factor, axis) * size)) for axis, size in self.kernel.reduced.items())
+        return reach * ITEMSIZE[factor.dtype] > 2 * FIRST_LEVEL_BYTES
+
+    def band_of_left(self, point: Point, top: Size, bottom: Size) -> Scalar:
+        """The left factor for these rows: a copy with each row's terms side by side, if that pays."""
+        left, terms = self.left, self.kernel.reduced
+        wide = self.extent(self.columns) >= 128 * self.chunks
+        if not (wide and self.is_scattered(left)) or any(stride(left, axis) == 1 for axis in terms):
+            return left
+        apart = product(terms.values()) + self.code.line(left.dtype)  # so that rows fall in different cache sets
+        self.reserved = [(left.dtype, self.band * apart)]
+        place = Place(self.code.scratch(*self.reserved)[0], (apart, *dense_strides(tuple(terms.values()))))
+        count = self.code.smaller(self.band, bottom - top)
+        packed = place.at(tuple(map(symbol, ("line", *terms))))
+        copy = Kernel({"line": count} | terms, {packed: moved(left, point | {self.rows: top + symbol("line")})})
+        Loops(self.code, copy, self.target, {**self.sizes, str(count): self.band}, 1).emit()
+        return moved(packed, {"line": symbol(self.rows) - top})
+
+    def panel_of_right(self, point: Point, left: Size, length: int) -> Scalar:
+        """The right factor for these columns: a contiguous copy, if that pays."""
+        right, reuse = self.right, self.likely(product(self.kernel.axes[axis] for axis in self.reusing))
+        if stride(right, self.columns) == 1 and not (self.is_scattered(right) and reuse >= 4 * self.height):
+            return right
+        *_, panel = self.code.scratch(*self.reserved, (right.dtype, product(self.kernel.reduced.values()) * length))
         packed = self.pack(right, panel, point | {self.columns: left}, length)
-        return replace(kernel, body=self.left * moved(packed, {"column": symbol(self.columns) - left}))
+        return moved(packed, {"column": symbol(self.columns) - left})
 
     def prefetch(self, point: Point, left: Size, length: int, done: Size, height: int, rows: Size) -> None:
         """Each tile asks for its share of the next panel, which then arrives during the arithmetic."""

@@ -11,7 +11,7 @@ from lamella.core.compiler.cpu.machine import MachineCode
 from lamella.core.compiler.cpu.module import Module
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.teamwork import Teamwork
-from lamella.core.compiler.cpu.threads import Pool, shared_pool
+from lamella.core.compiler.cpu.threads import Pool, pool_code, shared_pool
 from lamella.core.compiler.job import Job, Sizes, debug
 from lamella.core.compiler.lowering import lower
 from lamella.core.compiler.memory import Plan, Planner
@@ -37,6 +37,8 @@ class Executable:
         debug(3, lambda: text)
         self.slots, self.timed, self.code = module.slots, module.timed, MachineCode(text, target)
         self.run = self.code.function("run", ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+        if self.parallel:
+            pool_code(target)
         planner = Planner(compute + commit, module.workspaces, target.threads if self.parallel else 1)
         self.plan = lru_cache(64)(lambda sizes: planner.plan(dict(sizes)))
 

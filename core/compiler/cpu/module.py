@@ -5,6 +5,7 @@ each size, buffer and setting.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
 
 from lamella.core.compiler.cpu.builder import Builder
 from lamella.core.compiler.cpu.contraction import Contraction
@@ -15,7 +16,7 @@ from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.threads import flushing_denormals
 from lamella.core.compiler.cpu.vectors import Vectors
 from lamella.core.compiler.job import debugging
-from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Statement, buffers
+from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Statement, buffers, in_buffer
 from lamella.core.compiler.stages import CHUNK, Repeat, Stage, Step
 from lamella.core.dims import BATCH, Size, substitute, symbol
 
@@ -35,6 +36,7 @@ class Module:
         self.slots: dict[Hashable, int] = {"failed": 0}
         self.workspaces: list[Size] = []
         self._functions: dict[str, str] = {}
+        self._kernels: dict[Hashable, tuple[str, list[str]]] = {}
         self._declarations: set[str] = set()
 
     def text(self, compute: Sequence[Step], commit: Sequence[Step]) -> str:
@@ -122,7 +124,7 @@ class Module:
     def _call(self, code: Builder, stage: Stage, kernel: Kernel, values: dict[str, Size], chunks: int) -> None:
         used = buffers(kernel.reads + kernel.writes)
         rows = max(self.sizes.get("batch", 1) // stage.chunks, 1)
-        name, free = self._kernel(kernel, used, {**self.sizes, "count": rows}, chunks)
+        name, free = self._kernel(kernel, used, rows, chunks)
         own = symbol("thread") * symbol("thread_bytes")
         arguments = [
             f"ptr {self._slot(code, 'failed')}",
@@ -138,16 +140,24 @@ class Module:
             ticks = code.new(f"sub i64 {code.new(code.call('i64', 'llvm.readcyclecounter'))}, {start}")
             code.new(f"atomicrmw add ptr {self._slot(code, kernel)}, i64 {ticks} monotonic")
 
-    def _kernel(
-        self, kernel: Kernel, used: list[Buffer], sizes: Mapping[str, int], chunks: int
-    ) -> tuple[str, list[str]]:
-        pointers = {buffer: f"%buffer{index}" for index, buffer in enumerate(used)}
-        code = Vectors(dict(pointers), set(buffers(kernel.writes)))
-        kernel = kernel if chunks > 1 and is_wide(kernel, chunks) else kernel.with_axes_merged()
-        arguments = code, kernel.changed(expand), self.target, sizes, chunks
-        next(nest for kind in (SparseContraction, Contraction, Loops) if (nest := kind(*arguments)).fits()).emit()
-        self.workspaces += code.workspaces
-        parameters = ["ptr %failed", *(f"ptr noalias {name}" for name in ("%workspace", *pointers.values()))]
-        return self._define("kernel", code, ", ".join(parameters + [f"i64 %{name}" for name in code.free])), list(
-            code.free
-        )
+    def _kernel(self, kernel: Kernel, used: list[Buffer], rows: int, chunks: int) -> tuple[str, list[str]]:
+        """The kernel's function, and the symbols that it takes. Kernels that differ only in their buffers share one."""
+        generic = {buffer: _stand_in(index, buffer.dtype, buffer.density) for index, buffer in enumerate(used)}
+        kernel = kernel.changed(lambda x: in_buffer(x, generic[x.data.buffer]) if x.kind == "load" else x)
+        key = kernel.identity, rows, chunks
+        if key not in self._kernels:
+            pointers = {buffer: f"%buffer{index}" for index, buffer in enumerate(generic.values())}
+            code = Vectors(dict(pointers), set(buffers(kernel.writes)))
+            kernel = kernel if chunks > 1 and is_wide(kernel, chunks) else kernel.with_axes_merged()
+            arguments = code, kernel.changed(expand), self.target, {**self.sizes, "count": rows}, chunks
+            next(nest for kind in (SparseContraction, Contraction, Loops) if (nest := kind(*arguments)).fits()).emit()
+            self.workspaces += code.workspaces
+            parameters = ["ptr %failed", *(f"ptr noalias {name}" for name in ("%workspace", *pointers.values()))]
+            parameters += [f"i64 %{name}" for name in code.free]
+            self._kernels[key] = self._define("kernel", code, ", ".join(parameters)), list(code.free)
+        return self._kernels[key]
+
+
+@cache
+def _stand_in(index: int, dtype: str, density: float) -> Buffer:
+    return Buffer(dtype, 0, density=density)

@@ -126,8 +126,8 @@ class SparseContraction(Contraction):
     def multiply(self, listed: Size, line: Size, length: int) -> None:
         code, cells = self.code, vector_cells({}, "column", 0, length, self.lanes)
         totals = self.start(cells)
-        with code.loop(*(self.number(code.load(self.starts, [listed + n])) for n in (0, 1))) as at:
-            factor, term = code.load(self.values, [at]), self.number(code.load(self.places, [at]))
+        with code.loop(*(self.number(code.load(self.starts, listed + n)) for n in (0, 1))) as at:
+            factor, term = code.load(self.values, at), self.number(code.load(self.places, at))
             for total, cell in zip(totals, cells, strict=True):
                 other = code.value(load(self.panel, term * length + symbol("column")), cell.at({}))
                 total.set(code.apply("fma", factor.dtype, factor, other, total.get()))

@@ -117,8 +117,7 @@ class Pool:
     """Workers are daemon threads that spin in native code while there is work, and block when there is none."""
 
     def __init__(self, target: Target, workers: int) -> None:
-        self.code = _machine_code(target)
-        self.run_chunks = self.code.address("run_chunks")
+        self._code, self.run_chunks, self._native_work = pool_code(target)
         self.words = (ctypes.c_int64 * (OPEN + WORDS_APART * target.threads))()
         self.words[THREADS] = target.threads
         self.address = ctypes.addressof(self.words)
@@ -128,9 +127,8 @@ class Pool:
             threading.Thread(target=self._work, args=(index, lock), name=f"lamella-{index}", daemon=True).start()
 
     def _work(self, index: int, asleep: threading.Lock) -> None:
-        work = self.code.function("work", None, ctypes.c_void_p, ctypes.c_int64)
         while asleep.acquire():
-            work(self.address, index)
+            self._native_work(self.address, index)
 
     def wake(self) -> None:
         self.words[ACTIVE] = 1
@@ -143,8 +141,10 @@ class Pool:
 
 
 @cache
-def _machine_code(target: Target) -> MachineCode:
-    return MachineCode(pool_module(target), target)
+def pool_code(target: Target) -> tuple[MachineCode, int, Callable[[int, int], None]]:
+    """Looked up once, while compiling: a fork during a worker's call to LLVM would leave its lock held."""
+    code = MachineCode(pool_module(target), target)
+    return code, code.address("run_chunks"), code.function("work", None, ctypes.c_void_p, ctypes.c_int64)
 
 
 @cache

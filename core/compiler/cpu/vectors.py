@@ -7,7 +7,7 @@ read or written out of bounds.
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from lamella.core.compiler.cpu.builder import Builder
 from lamella.core.compiler.kernel import Buffer, offset_of, stride
@@ -79,19 +79,17 @@ class Cell:
     def at(self, point: dict[str, Size]) -> "Cell":
         return Cell(self.point | point, self.steps)
 
-    def offsets(self, x: Scalar) -> list[Size]:
-        """The formula in `x` for each lane, or just one if all agree."""
-        offsets = [substitute(offset_of(x), self.point)] * self.lanes
+    def offsets(self, x: Scalar) -> tuple[Size, list[Any]]:
+        """The formula in `x` at `point`, and what each lane adds to it: just [0] if none adds anything."""
+        gaps: list[Size] = [0] * self.lanes
         for axis, steps in self.steps.items():
             if (apart := stride(x, axis)) != 0:
-                offsets = [offset + step * apart for offset, step in zip(offsets, steps, strict=True)]
-        return offsets if any(offset != offsets[0] for offset in offsets) else offsets[:1]
+                gaps = [gap + step * apart for gap, step in zip(gaps, steps, strict=True)]
+        return substitute(offset_of(x), self.point), gaps if any(gap != 0 for gap in gaps) else [0]
 
 
-def _constant_gaps(offsets: list[Size]) -> list[int]:
-    """Each offset less the first; empty unless all are constants."""
-    gaps = [offset - offsets[0] for offset in offsets]
-    return [gap for gap in gaps if isinstance(gap, int)] if all(isinstance(gap, int) for gap in gaps) else []
+def _are_constant(gaps: Sequence[Size]) -> bool:
+    return all(isinstance(gap, int) for gap in gaps)
 
 
 class Vectors(Builder):
@@ -122,15 +120,13 @@ class Vectors(Builder):
         if x.kind == "constant":
             return self.constant(x.data, x.dtype)
         if x.kind == "size":
-            offsets = cell.offsets(x)
-            first = Value(self.size(offsets[0]), "int64")
-            if len(offsets) > 1 and (gaps := _constant_gaps(offsets)):
-                return self.apply(
-                    "add", "int64", first, Value(f"<{', '.join(f'i64 {n}' for n in gaps)}>", "int64", len(gaps))
-                )
-            return self.assemble([Value(self.size(offset), "int64") for offset in offsets])
+            offset, gaps = cell.offsets(x)
+            if len(gaps) == 1 or not _are_constant(gaps):
+                return self.assemble([Value(self.size(offset + gap), "int64") for gap in gaps])
+            added = Value(f"<{', '.join(f'i64 {gap}' for gap in gaps)}>", "int64", len(gaps))
+            return self.apply("add", "int64", Value(self.size(offset), "int64"), added)
         if x.kind == "load":
-            return self.load(x.data.buffer, cell.offsets(x), *args)
+            return self.load(x.data.buffer, *cell.offsets(x), *args)
         return self.apply(x.kind, x.dtype, *args)
 
     def constant(self, number: float, dtype: str) -> Value:
@@ -204,9 +200,9 @@ class Vectors(Builder):
         ]
         return [self.pointer(kind, base, offsets[lane % len(offsets)]) for lane, base in enumerate(bases)]
 
-    def load(self, buffer: Buffer, offsets: list[Size], extra: Value | None = None) -> Value:
-        """One element for each lane, at `offsets` plus the computed `extra`."""
-        dtype, gaps = _in_memory(buffer.dtype), _constant_gaps(offsets)
+    def load(self, buffer: Buffer, offset: Size, gaps: Sequence[Any] = (0,), extra: Value | None = None) -> Value:
+        """One element for each lane, at `offset` plus its gap plus the computed `extra`."""
+        dtype, regular = _in_memory(buffer.dtype), _are_constant(gaps) and (extra is None or extra.lanes == 1)
 
         def read(address: str, lanes: int) -> Value:
             instruction = f"load {llvm_type(dtype, lanes)}, ptr {address}, align {ITEMSIZE[dtype]}"
@@ -215,12 +211,13 @@ class Vectors(Builder):
             )
             return Value(name, dtype, lanes)
 
-        if gaps and (extra is None or extra.lanes == 1) and (span := max(gaps) - min(gaps) + 1) <= 2 * len(gaps):
-            value = read(self._addresses(buffer, [offsets[0] + min(gaps)], extra)[0], span)
-            if gaps != list(range(span)):
+        if regular and (span := max(gaps) - min(gaps) + 1) <= 2 * len(gaps):
+            value = read(self._addresses(buffer, [offset + min(gaps)], extra)[0], span)
+            if list(gaps) != list(range(span)):
                 value = self.shuffle(value, None, [gap - min(gaps) for gap in gaps])
         else:
-            value = self.assemble([read(address, 1) for address in self._addresses(buffer, offsets, extra)])
+            addresses = self._addresses(buffer, [offset + gap for gap in gaps], extra)
+            value = self.assemble([read(address, 1) for address in addresses])
         if buffer.dtype == "bool":
             return Value(self.pure(f"icmp ne {value}, zeroinitializer"), "bool", value.lanes)
         return value
@@ -238,13 +235,13 @@ class Vectors(Builder):
         self.do(self.call("void", "llvm.prefetch.p0", ("ptr", address), *(("i32", str(hint)) for hint in hints)))
 
     def store(self, target: Scalar, cell: Cell, value: Value) -> None:
-        buffer, offsets = target.data.buffer, cell.offsets(target)
+        buffer, (offset, gaps) = target.data.buffer, cell.offsets(target)
         extra = self.value(target.args[0], cell) if target.args else None
         value = self.spread(self.apply("cast", "uint8", value) if value.dtype == "bool" else value, cell.lanes)
-        if _constant_gaps(offsets) == list(range(cell.lanes)) and (extra is None or extra.lanes == 1):
-            parts, offsets = [value], offsets[:1]
+        if gaps == list(range(cell.lanes)) and (extra is None or extra.lanes == 1):
+            parts, offsets = [value], [offset]
         else:
-            parts = [self.shuffle(value, None, [lane]) for lane in range(cell.lanes)]
+            parts, offsets = [self.shuffle(value, None, [n]) for n in range(cell.lanes)], [offset + gap for gap in gaps]
         for part, address in zip(parts, self._addresses(buffer, offsets, extra), strict=True):
             self.do(f"store {part}, ptr {address}, align {ITEMSIZE[part.dtype]}")
 

@@ -1,0 +1,61 @@
+"""An optimizer's state in a file. Beside what Keras writes, lamella notes whose slots they are."""
+
+import re
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from lamella.core.device import Array
+from lamella.core.errors import ShapeError
+from lamella.core.variable import Variable
+from lamella.models.model import Model
+from lamella.models.saving.arrays import numbers, read_arrays
+from lamella.optim.optimizer import Optimizer
+
+
+def describe_optimizer(model: Model, optimizer: Optimizer, group: Any) -> list[Variable]:
+    """Notes what `optimizer_state` will need, and gives the variables to store, in the order of the weights."""
+    group.attrs["first_rate"] = repr(optimizer.first_rate)
+    owners = {index: weight for index, weight in enumerate(model.weights) if weight in optimizer._slots}
+    if len(owners) < len(optimizer._slots):  # it also trains variables outside the model
+        return optimizer.variables
+    group.parent["slot_owners"] = np.array(list(owners), "int32")
+    return optimizer.variables_for(list(owners.values()))
+
+
+def _owners(model: Model, optimizer: Optimizer, group: Any) -> list[Variable] | None:
+    """The weights whose slots the file holds. None if the model now trains others."""
+    stored, weights = group.parent.get("slot_owners"), model.weights
+    trained = model.trainable_weights if optimizer is model.optimizer else []
+    if stored is None:
+        untrained = len(group) <= 2 and getattr(group.get("0"), "shape", None) == () and not numbers(group["0"])
+        return [] if untrained else list(optimizer._slots) or trained
+    if len(getattr(stored, "shape", ())) != 1 or len(stored) > len(weights):
+        return None
+    owners = [weights[index] for index in numbers(stored).astype(int) if 0 <= index < len(weights)]
+    return None if owners and not set(trained) <= set(owners) else owners
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"_|\d+$", "", name).lower()
+
+
+def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) -> dict[Variable, Array]:
+    """Nothing, with a warning, if the state does not fit: the weights are still worth having."""
+    kind, fresh = str(group.attrs.get("kind", group.attrs.get("name", optimizer.name))), not optimizer.built
+    owners = _owners(model, optimizer, group)
+    if _plain(kind) in (_plain(type(optimizer).__name__), _plain(optimizer.name)):
+        kind += " for other weights or with other options"
+        if owners is not None:
+            optimizer.build(owners)
+            with suppress(ShapeError):
+                values = read_arrays(optimizer, optimizer.variables_for(owners), group, where)
+                values = {x: np.zeros(x.shape, x.dtype) for x in optimizer.variables if x not in values} | values
+                if fresh and group.attrs.get("first_rate") != repr(optimizer.first_rate):
+                    values.pop(optimizer.learning_rate, None)  # the user has chosen a new one
+                return values
+    if owners != []:
+        warnings.warn(f"{where} is the state of {kind}, so {optimizer} does not resume from it.", stacklevel=5)
+    return {}
