@@ -19,7 +19,7 @@ from lamella import (
     tree,
     utils,
 )
-from lamella.core.compiler.function import jit
+from lamella.core.compiler.jit import jit
 from lamella.core.device import device
 from lamella.core.graph.autodiff import GradientTape, custom_gradient, grad, value_and_grad
 from lamella.core.graph.numeric import check_gradients

@@ -27,7 +27,7 @@ class Configurable:
 
     def __init_subclass__(cls) -> None:
         declared = inspect.get_annotations(cls)
-        for name, value in vars(cls).items():
+        for name, value in list(vars(cls).items()):
             if name in cls._parameters and name not in declared and not inspect.isdatadescriptor(value):
                 cls._parameters = cls._parameters | {name: cls._parameters[name].replace(default=value)}
         if "__init__" in vars(cls):  # it takes its own positional arguments
@@ -160,7 +160,7 @@ class Registry:
         self.known: dict[str, Any] = {}
 
     def add(self, item: T, *aliases: str) -> T:
-        """Registers a class or a function. Case and underscores do not matter, and the first to have a name keeps it."""
+        """Registers a class or a function. Case and underscores matter only to tell two names apart."""
         name: str = item.__name__  # type: ignore[attr-defined]
         for key in name, *aliases:
             self.known[key] = item

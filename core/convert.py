@@ -64,6 +64,8 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
     """
     dtype = reduce(promote, [x.dtype for x in operands if isinstance(x, Operand)], "bool")
     if not is_float(dtype):
+        if dtype not in ("bool", "int32", "int64"):  # whether a size fits this type depends on its value
+            operands = tuple(int(x) if isinstance(x, Dim) else x for x in operands)
         plain = [x for x in operands if not isinstance(x, Operand)]
         for x in sorted(plain, key=lambda x: isinstance(x, int | float)):
             if not (isinstance(x, int | float) and (is_float(dtype) or (dtype in INTEGERS and _fits(x, dtype)))):

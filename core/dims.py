@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any, NoReturn, TypeAlias
 
 from lamella.core.errors import NeedsSize
@@ -66,6 +67,8 @@ class Dim:
             return self._refuse(other)
         if (exact := divide_exactly(self, other)) is not None:
             return exact
+        if isinstance(other, Dim):
+            assume_nonnegative(other - 1)
         quotient = Quotient(f"(({self})//({other}))")
         quotient.parts = self, other
         return symbol(quotient)
@@ -76,13 +79,12 @@ class Dim:
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Dim) and self.terms == other.terms:
             return True
-        # The engine compares formulas. A user who compares sizes means their values.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if current.trace and _is_size(other) and not caller.startswith("lamella."):
-            raise NeedsSize(symbols(self, other))
+        if isinstance(other, Real | Dim):
+            _refuse_users(self, other)
         return False
 
     def __hash__(self) -> int:
+        _refuse_users(self)
         return hash(frozenset(self.terms.items()))
 
     def __repr__(self) -> str:
@@ -114,6 +116,12 @@ def symbol(name: str) -> Dim:
 
 BATCH = symbol("batch")
 """The number of rows in a batch: the size along which the compiler tiles."""
+
+
+def _refuse_users(*sizes: Any) -> None:
+    """The engine compares formulas. A user who compares sizes, or looks one up, means their values."""
+    if current.trace and not sys._getframe(2).f_globals.get("__name__", "").startswith("lamella."):
+        raise NeedsSize(symbols(*sizes))
 
 
 def _is_size(value: object) -> bool:
@@ -219,7 +227,8 @@ def same_shape(a: Shape, b: Shape) -> bool:
 def assume_nonnegative(size: Size) -> bool:
     """Whether `size >= 0`. A symbolic size is taken to be, and that is checked before each run."""
     if isinstance(size, Dim):
-        if current.trace and min(size.terms.values()) < 0:
+        quotients = any(isinstance(factor, Quotient) for factors in size.terms for factor in factors)
+        if current.trace and (quotients or min(size.terms.values()) < 0):
             current.trace.assumptions.add(size)
         return True
     return size >= 0

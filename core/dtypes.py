@@ -10,7 +10,7 @@ FLOATS = ("float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 ITEMSIZE = {name: np.dtype(name).itemsize for name in (*FLOATS, *INTEGERS, "bool")}
 
-_NAMES: dict[Any, str] = {
+NAMES: dict[Any, str] = {
     **{key: name for name in ITEMSIZE for key in (name, np.dtype(name), np.dtype(name).type)},
     **{bool: "bool", int: "int32", float: "float32", "int": "int32", "float": "float32"},
 }
@@ -39,12 +39,12 @@ def standardize_dtype(dtype: Any) -> str:
     """The name of a type given as a string, a NumPy type or a Python type; None is `floatx()`."""
     if dtype is None:
         return _floatx
-    if dtype not in _NAMES:
+    if dtype not in NAMES:
         raise DTypeError(
             f"lamella got the dtype {dtype!s}, but expected one of {', '.join(ITEMSIZE)}.\n"
             "Convert the data to numbers of one of these types."
         )
-    return _NAMES[dtype]
+    return NAMES[dtype]
 
 
 def is_float(dtype: str) -> bool:
@@ -57,7 +57,7 @@ def promote(a: str, b: str) -> str:
         return a
     if is_float(a) != is_float(b):
         return a if is_float(a) else b
-    return _NAMES[np.promote_types(a, b)]
+    return NAMES[np.promote_types(a, b)]
 
 
 def limits(dtype: str) -> tuple[float, float]:

@@ -40,6 +40,10 @@ class NeedsValue(Exception):
     """Python code asked for the value of a tensor that is only being traced."""
 
 
+class Untraceable(NeedsValue):
+    """The code does something else that a graph cannot hold. The message says what."""
+
+
 class NeedsSize(Exception):
     """Python code asked for a size that is known only at run time."""
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from lamella.core.device import Array, ArrayModule, array_module, to_device, to_host
-from lamella.core.dims import Dim, Shape, resolve
+from lamella.core.dims import Dim, Shape, assume_nonnegative, resolve
 from lamella.core.dtypes import standardize_dtype
 from lamella.core.errors import NeedsValue
 from lamella.core.operand import Concrete
@@ -90,6 +90,8 @@ class Op:
             array = self.run(*(x.array for x in inputs))
         elif tracing:
             array = None
+            for size in shape:
+                assume_nonnegative(size)
         else:
             raise NeedsValue("A traced tensor was kept after its trace. Return it, or assign it to a Variable.")
         return Tensor(shape, dtype, array, self, inputs) if tracing or current.tapes else Tensor(shape, dtype, array)

@@ -13,7 +13,7 @@ from lamella.core import tree
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.device import Array
 from lamella.core.dtypes import is_float, standardize_dtype
-from lamella.core.errors import DTypeError, NeedsValue, OutOfRangeError, ShapeError, require
+from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, Untraceable, require
 from lamella.core.graph.symbolic import Call, KerasTensor, infer, record
 from lamella.core.holder import Holder, assign_all
 from lamella.core.naming import auto_name
@@ -174,7 +174,7 @@ class Layer(Holder):
     def add_loss(self, loss: TensorLike) -> None:
         """Inside `call`: adds a term to the model's loss."""
         if current.trace and current.trace.in_loop:
-            raise NeedsValue(f"{self} calls add_loss inside a loop; return the terms from the loop instead", None)
+            raise Untraceable(f"{self} calls add_loss inside a loop; return the terms from the loop instead")
         scope.losses.setdefault(self, []).extend(map(as_tensor, tree.flatten(loss)))
 
     # Calling

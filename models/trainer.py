@@ -344,9 +344,9 @@ class Trainer(Layer):
 
 def _check_schedule(epochs: Any, initial_epoch: Any, shuffle: Any, split: Any, frequency: Any) -> None:
     for name, value in ("epochs", epochs), ("initial_epoch", initial_epoch):
-        require(isinstance(value, Integral) and value >= 0, "fit", name, value, "a whole number")
+        require(isinstance(value, Integral) and int(value) >= 0, "fit", name, value, "a whole number")
     require(shuffle in (True, False), "fit", "shuffle", shuffle, "True or False")
     require(split is None or isinstance(split, Real), "fit", "validation_split", split, "a number from 0 to 1")
     listed = frequency if isinstance(frequency, Collection) else [frequency]
-    valid = all(isinstance(epoch, Integral) and epoch > 0 for epoch in listed)
+    valid = all(isinstance(epoch, Integral) and int(epoch) > 0 for epoch in listed)
     require(valid, "fit", "validation_freq", frequency, "a positive integer, or a list of them")

@@ -50,7 +50,7 @@ def labels(who: str, y_true: TensorLike, y_pred: Tensor) -> Tensor:
             f"{who} got labels of shape {static(y_true.shape)}, but expected {static(y_pred.shape[:-1])}: one class "
             "number for each row of scores.\nFor one-hot targets, use the version without `sparse`."
         )
-    return y_true
+    return as_tensor(y_true)
 
 
 def _error(who: str, y_true: TensorLike, y_pred: TensorLike) -> Any:

@@ -76,7 +76,7 @@ def as_pair(y_true: Any, y_pred: Any, sample_weight: TensorLike, dtype: str) -> 
 
 def own_options(instance: Any, base: type[Configurable]) -> tuple[str, dict[str, Any]]:
     """For an instance of a class made directly from `base`: that class's name in snake case, and its own fields."""
-    cls = next(cls for cls in type(instance).__mro__ if base in cls.__bases__)
+    cls: Any = next(cls for cls in type(instance).__mro__ if base in cls.__bases__)
     return snake_case(cls.__name__), {
         name: getattr(instance, name) for name in cls._parameters.keys() - base._parameters.keys()
     }

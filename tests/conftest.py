@@ -34,9 +34,12 @@ def seeded_on_device(request):
 @pytest.fixture(params=["eager", "compiled"])
 def run(request):
     """`run(function, *args)`, one operation at a time or compiled."""
-    if request.param == "compiled":
-        return lambda function, *args, batched=0: lamella.jit(function, batched)(*args)
-    return lambda function, *args, batched=0: function(*lamella.tree.map_structure(lamella.ops.array, args))
+
+    def run(function, *args, batched=0):
+        function = lamella.jit(function, batched) if request.param == "compiled" else function
+        return function(*lamella.tree.map_structure(lamella.ops.array, args))
+
+    return run
 
 
 @pytest.fixture

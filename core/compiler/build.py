@@ -13,10 +13,13 @@ from lamella.core.compiler.cuda.executable import Executable as CudaExecutable
 from lamella.core.compiler.fusion import is_native
 from lamella.core.compiler.job import Executable, Job, Sizes, debug, debugging
 from lamella.core.compiler.segments import Segmented
+from lamella.core.graph.graph import is_constant
 from lamella.core.graph.rewrites import simplify
 from lamella.core.state import current
 
-KEPT = 64
+KEPT, KEPT_CONSTANT_BYTES = 64, 1 << 20
+"""How many executables outlive their users, and the most data that each may hold."""
+
 _built: OrderedDict[Hashable, Executable] = OrderedDict()
 _lock = threading.RLock()
 
@@ -37,6 +40,8 @@ def build(job: Job, sizes: Sizes, cause: str) -> Executable:
 
             _built[key] = native(job) if all(map(is_native, job.graph.operations)) else Segmented(job, native)
             debug(1, lambda: f"compiled {cause} in {time.perf_counter() - start:.3f} s")
+        if sum(node.array.nbytes for node in job.graph.nodes if is_constant(node)) > KEPT_CONSTANT_BYTES:
+            return _built.pop(key)
         _built.move_to_end(key)
         while len(_built) > KEPT:
             _built.popitem(last=False)

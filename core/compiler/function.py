@@ -1,6 +1,5 @@
 """Compiled functions: when to trace, which sizes stay symbolic, and when to run eagerly instead."""
 
-import functools
 import os
 import threading
 import traceback
@@ -13,15 +12,14 @@ import numpy as np
 import optree
 
 from lamella.core import tree
-from lamella.core.compiler.job import Sizes
+from lamella.core.compiler.job import Sizes, one_step
 from lamella.core.compiler.program import Program, impurity
 from lamella.core.compiler.watch import Watch, is_library
-from lamella.core.convert import as_array, as_tensor, with_mask
+from lamella.core.convert import as_array, as_tensor
 from lamella.core.device import Array, array_module, contiguous, is_array, to_device
 from lamella.core.dims import Size, symbol
-from lamella.core.dtypes import standardize_dtype
-from lamella.core.errors import EagerWarning, NeedsSize, NeedsValue, ShapeError
-from lamella.core.graph.symbolic import KerasTensor
+from lamella.core.dtypes import NAMES, standardize_dtype
+from lamella.core.errors import EagerWarning, NeedsSize, NeedsValue, ShapeError, Untraceable
 from lamella.core.state import current
 from lamella.core.tensor import Spec, Tensor
 from lamella.core.variable import Variable, transaction
@@ -32,6 +30,24 @@ Ready: TypeAlias = tuple[Program, Sizes] | None
 
 MAX_PROGRAMS = 32
 MAX_SHAPES = 1024
+
+
+@dataclass(eq=False)
+class _Constant:
+    """An argument that is not an array. Plain values count by how they are written, and objects by identity."""
+
+    position: int
+    value: Any
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Constant) and self.identity == other.identity
+
+    @property
+    def identity(self) -> Hashable:
+        return self.position, repr(self.value) if isinstance(self.value, int | float | str) else id(self.value)
 
 
 @dataclass
@@ -58,7 +74,7 @@ class Function:
         self.function, self.batched, self.varying = function, batched, varying
         self.name = getattr(function, "__name__", "function")
         self.eager = eager or os.environ.get("LAMELLA_EAGER", "0") not in ("", "0")
-        self._families: dict[Hashable, _Family] = {}
+        self._families: dict[tuple[Any, ...], _Family] = {}
         self._programs: dict[Hashable, Program] = {}
         self._fresh: set[Hashable] = set()
         self._ready: dict[Hashable, Ready] = {}
@@ -93,17 +109,17 @@ class Function:
         streamed = sum(structure.child(index).num_leaves for index in range(self.batched))
         arrays, constants = [], []
         for position, leaf in enumerate(leaves):
-            if type(leaf) is np.ndarray or isinstance(leaf, Tensor | float | np.generic) or is_array(leaf):
-                arrays.append(
-                    contiguous(leaf.array if isinstance(leaf, Tensor) else leaf if is_array(leaf) else as_array(leaf))
-                )
+            if type(leaf) is np.ndarray and leaf.dtype in NAMES:
+                arrays.append(contiguous(leaf))
+            elif isinstance(leaf, Tensor | np.generic) or is_array(leaf):
+                arrays.append(contiguous(leaf.array if isinstance(leaf, Tensor) else as_array(leaf)))
             else:
-                constants.append((position, type(leaf), leaf))
+                constants.append(_Constant(position, leaf))
         shapes = [(len(x) // count, *x.shape[1:]) if i < streamed else x.shape for i, x in enumerate(arrays)]
         kind = structure, current.device, *constants, *[(x.dtype, x.ndim) for x in arrays]
 
         def call(tensors: list[Tensor]) -> Any:
-            given, fixed = iter(tensors), {position: leaf for position, _, leaf in constants}
+            given, fixed = iter(tensors), {constant.position: constant.value for constant in constants}
             return self.function(
                 *structure.unflatten(fixed[i] if i in fixed else next(given) for i in range(len(leaves)))
             )
@@ -118,10 +134,10 @@ class Function:
 
     def _prepare(self, key: Any, call: Call, arrays: list[Array], shapes: list[Any], streamed: int) -> Ready:
         stale = not self._watch or self._watch.changed()
+        if len(self._families) > MAX_PROGRAMS:
+            self._families, stale = {}, True
         if stale or len(self._ready) > MAX_SHAPES:
             self._ready, self._fresh = {}, set()
-        if len(self._families) > MAX_SHAPES:
-            self._families.clear()
         if key in self._ready:
             return self._ready[key]
         if len({shape[0] for shape in shapes[:streamed]}) > 1:
@@ -137,8 +153,11 @@ class Function:
                 warnings.warn(
                     f"{self.name} runs eagerly, which is much slower: {_reason(error)}.", EagerWarning, stacklevel=2
                 )
-        self._watch, self._ready[key] = Watch(self.function), ready
+        self._watch, self._ready[key] = self._new_watch(), ready
         return ready
+
+    def _new_watch(self) -> Watch:
+        return Watch(self.function, [x.value for kind in self._families for x in kind if isinstance(x, _Constant)])
 
     def _program_for(
         self,
@@ -162,12 +181,12 @@ class Function:
             ]
             try:
                 program = self._traced((kind, *specs), lambda: Program(call, specs, streamed))  # noqa: B023
-            except NeedsSize as error:
-                fixed |= {axis for axis, name in names.items() if name in error.symbols} or _raise_unless(names)
-                family.fixed = set(fixed)
-                continue
-            except Exception:  # with plain sizes it may work, and otherwise its message is clearer
-                fixed |= _raise_unless(names)
+            except Exception as error:  # with plain sizes it may work, and otherwise its message is clearer
+                if not names:
+                    raise
+                wanted = error.symbols if isinstance(error, NeedsSize) else ()
+                family.fixed |= (axes := {axis for axis, name in names.items() if name in wanted})
+                fixed |= axes or set(names)
                 continue
             if program.admits(sizes):
                 program.compile(
@@ -202,8 +221,8 @@ class Function:
             program = trace()
         if old and program.same_as(old):
             old.job, program = program.job, old  # the new checks name today's layers
-        elif Watch(self.function).sees_user_code and (reason := impurity(program, trace)):
-            raise NeedsValue(reason, None)
+        elif self._new_watch().sees_user_code and (reason := impurity(program, trace)):
+            raise Untraceable(reason)
         self._programs[key] = program
         self._fresh.add(key)
         if len(self._programs) > MAX_PROGRAMS:
@@ -212,16 +231,9 @@ class Function:
         return program
 
 
-def _raise_unless(names: Collection[tuple[int, int]]) -> set[tuple[int, int]]:
-    """The symbolic axes, to be fixed. With none left, the exception being handled is the user's to see."""
-    if not names:
-        raise
-    return set(names)
-
-
 def _reason(error: NeedsValue) -> str:
-    if len(error.args) > 1:
-        return str(error.args[0])
+    if isinstance(error, Untraceable):
+        return str(error)
     frames = [
         (f, line) for f, line in traceback.walk_tb(error.__traceback__) if not is_library(f.f_globals.get("__name__"))
     ]
@@ -232,51 +244,12 @@ def _reason(error: NeedsValue) -> str:
 def _eagerly(call: Call, arrays: list[Array], streamed: int, count: int) -> tuple[optree.PyTreeSpec, list[Array]]:
     results = []
     for step in range(count):
-        parts = [x[step * len(x) // count : (step + 1) * len(x) // count] for x in arrays[:streamed]]
+        given = one_step(arrays, streamed, step, count)
         try:
             with transaction():
-                leaves, structure = tree.take_apart(call([as_tensor(x) for x in parts + arrays[streamed:]]))
+                leaves, structure = tree.take_apart(call([as_tensor(x) for x in given]))
                 results.append([to_device(as_tensor(leaf).array) for leaf in leaves])
         except Exception as error:
             error.steps_done = step  # type: ignore[attr-defined]
             raise
     return structure, [array_module(current.device).stack(column) for column in zip(*results, strict=True)]
-
-
-def jit(function: Callable[..., Any], batched: int = 0) -> Callable[..., Any]:
-    """Compiles a function of tensors. It may read and assign variables, and gives what it would eagerly.
-
-    Arrays, tensors and floats are its inputs; it is traced again for each other argument value.
-
-    Args:
-        batched: How many of the first arguments share axis 0, the batch, along which the work is tiled.
-
-    >>> jit(lambda x: x * x + 1)(np.arange(3, dtype="float32")).numpy()
-    array([1., 2., 5.], dtype=float32)
-    """
-
-    def masks(structure: Any) -> list[Any]:
-        return [getattr(leaf, "_keras_mask", None) for leaf in tree.flatten(structure)]
-
-    def masked(structure: Any, given: list[Any]) -> Any:
-        return tree.pack_sequence_as(structure, map(with_mask, tree.flatten(structure), given))
-
-    @functools.wraps(function)
-    def traced(*arguments: Any) -> Any:
-        *args, kwargs, given = arguments
-        args, kwargs = masked((args, kwargs), given)
-        result = function(*args, **kwargs)
-        return result, masks(result)
-
-    compiled = Function(traced, batched)
-
-    @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        leaves = tree.flatten((args, kwargs))
-        if current.trace or current.tapes or any(isinstance(leaf, KerasTensor) for leaf in leaves):
-            args, kwargs = tree.map_structure(lambda x: as_tensor(x) if is_array(x) else x, (args, kwargs))
-            return function(*args, **kwargs)
-        stacks = compiled.steps(1, *args, kwargs, masks((args, kwargs)))
-        return masked(*tree.map_structure(lambda stack: Tensor.of(stack[0, ...]), stacks))
-
-    return run

@@ -10,6 +10,7 @@ import numpy as np
 
 from lamella.core.device import Array
 from lamella.core.dims import resolve
+from lamella.core.errors import require
 from lamella.core.graph.graph import Graph
 from lamella.core.tensor import Tensor
 
@@ -39,10 +40,12 @@ class Job:
     def result_specs(self, sizes: Sizes) -> list[tuple[tuple[int, ...], Any]]:
         return [(tuple(resolve(size, dict(sizes)) for size in x.shape), np.dtype(x.dtype)) for x in self.results]
 
-    def batch(self, arguments: list[Array], step: int, steps: int) -> list[Array]:
-        """The arguments of one step."""
-        streamed = [x[step * len(x) // steps : (step + 1) * len(x) // steps] for x in arguments[: self.streamed]]
-        return streamed + arguments[self.streamed :]
+
+def one_step(arguments: list[Array], streamed: int, step: int, steps: int) -> list[Array]:
+    """The arguments of one step, of which the first `streamed` hold a batch for each."""
+    return [x[step * len(x) // steps : (step + 1) * len(x) // steps] for x in arguments[:streamed]] + arguments[
+        streamed:
+    ]
 
 
 class Frame(Protocol):
@@ -59,7 +62,9 @@ class Executable(Protocol):
 
 
 def debugging(level: int) -> bool:
-    return int(os.environ.get("LAMELLA_DEBUG") or 0) >= level
+    setting = os.environ.get("LAMELLA_DEBUG") or "0"
+    require(setting.isdecimal(), "lamella", "LAMELLA_DEBUG", setting, "0, 1, 2 or 3")
+    return int(setting) >= level
 
 
 def debug(level: int, message: Callable[[], str]) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from lamella.core.dims import BATCH, Shape, Size, coefficient, divide_exactly, dot, product, substitute, symbol
+from lamella.core.dims import BATCH, Shape, Size, coefficient, divide_exactly, dot, product, resolve, substitute, symbol
 from lamella.core.dtypes import ITEMSIZE, is_float
-from lamella.core.primitives import ADD, Elementwise
+from lamella.core.primitives import ADD, LONG_SUM, Elementwise
 from lamella.core.scalar import Scalar, transform, walk
 
 ROW = "r"
@@ -167,6 +167,14 @@ class Kernel:
         stores = {new[target]: new[value] for target, value in self.stores.items()}
         body = self.body and new[self.body]
         return replace(self, stores=stores, checks=[new[ok] for ok in self.checks], body=body, **fields)
+
+    def with_precise_sum(self, sizes: Mapping[str, int]) -> Kernel:
+        """With a long float32 sum kept in float64."""
+        long = resolve(product(self.reduced.values()), sizes) > LONG_SUM
+        if not (long and self.body and self.combine is ADD and self.body.dtype == "float32"):
+            return self
+        widened = self.changed(lambda x: reduced("float64").cast("float32") if x.kind == "reduced" else x)
+        return replace(widened, body=self.body.cast("float64"))
 
     def with_axes_merged(self) -> Kernel:
         """The same work in fewer loops: two axes that always move together become one."""

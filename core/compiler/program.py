@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lamella.core import tree
-from lamella.core.compiler.job import Frame, Job, Sizes
+from lamella.core.compiler.job import Frame, Job, Sizes, one_step
 from lamella.core.compiler.watch import is_library
 from lamella.core.convert import as_tensor
 from lamella.core.device import Array, array_module
@@ -38,7 +38,7 @@ class Program:
         position = {variable: len(arguments) + index for index, variable in enumerate(trace.initial)}
         graph = Graph(arguments + list(trace.initial.values()), results + list(trace.assigned.values()), trace.checks)
         self.job = Job(graph, len(arguments), streamed, tuple(position[variable] for variable in trace.assigned))
-        self._tuned_rows = -1
+        self._tuned_for: dict[str, int] | None = None
         self._idle: list[Frame] = []
 
     def same_as(self, other: "Program") -> bool:
@@ -51,11 +51,13 @@ class Program:
         return all(resolve(size, dict(sizes)) >= 0 for size in self.assumptions)
 
     def compile(self, sizes: Sizes, cause: str) -> None:
-        """Does nothing if there is code already, unless it was tuned for far fewer rows."""
+        """Does nothing if there is code already, unless it was tuned for far smaller sizes."""
         from lamella.core.compiler.build import build  # LLVM loads with the first compile
 
-        if (rows := dict(sizes).get("batch", 0)) > 4 * self._tuned_rows:
-            self._executable, self._idle, self._tuned_rows = build(self.job, sizes, cause), [], rows
+        tuned = self._tuned_for
+        if tuned is None or any(size > 4 * tuned[name] for name, size in sizes):
+            self._executable, self._idle = build(self.job, sizes, cause), []
+            self._tuned_for = {name: max(size, (tuned or {}).get(name, 0)) for name, size in sizes}
 
     def run(self, arguments: list[Array], sizes: Sizes, steps: int) -> list[Array]:
         """Each result, stacked over the steps."""
@@ -72,7 +74,9 @@ class Program:
 
         # Evaluating the failed step raises its error. If rounding lets it pass here, the run goes on.
         try:
-            values = self.job.graph.evaluate([*self.job.batch(arguments, passed, steps), *state], dict(sizes))
+            values = self.job.graph.evaluate(
+                [*one_step(arguments, self.job.streamed, passed, steps), *state], dict(sizes)
+            )
         except Exception as error:
             error.steps_done = passed  # type: ignore[attr-defined]
             raise

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from lamella.core import primitives as p
 from lamella.core.compiler.fusion import is_native
-from lamella.core.compiler.job import Executable, Frame, Job, Sizes
+from lamella.core.compiler.job import Executable, Frame, Job, Sizes, one_step
 from lamella.core.device import Array, array_module, contiguous
 from lamella.core.graph.graph import Graph, is_constant
 from lamella.core.graph.scan import Item
@@ -13,17 +13,23 @@ from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
 
+def _is_evaluated(level: int) -> bool:
+    """Compiled and evaluated levels take turns."""
+    return level % 2 == 1
+
+
 class Segmented:
     """Compiled and evaluated graphs in turn. The last is compiled, and alone updates the state."""
 
     def __init__(self, job: Job, build: Callable[[Job], Executable]) -> None:
         self.job, graph = job, job.graph
-        levels: dict[Tensor, int] = {}  # even for compiled nodes, odd for evaluated ones
+        levels: dict[Tensor, int] = {}
         for node in graph.operations:
             level = max((levels.get(x, 0) for x in node.inputs), default=0)
-            evaluated = level % 2 if isinstance(node.op, Item) else not is_native(node)
-            levels[node] = level + (level + evaluated) % 2
-        last = max(levels.values()) + max(levels.values()) % 2
+            evaluated = _is_evaluated(level) if isinstance(node.op, Item) else not is_native(node)
+            levels[node] = level if _is_evaluated(level) == evaluated else level + 1
+        last = max(levels.values())
+        last += _is_evaluated(last)
 
         needs: dict[int, dict[Tensor, None]] = defaultdict(dict)
         for level, operands in [*((level, node.inputs) for node, level in levels.items()), (last, graph.outputs)]:
@@ -43,7 +49,7 @@ class Segmented:
                 0,
                 updated,
             )
-            self.segments.append((part, None if level % 2 else build(part)))
+            self.segments.append((part, None if _is_evaluated(level) else build(part)))
 
     def frame(self) -> Frame:
         frames = [executable.frame() if executable else None for _, executable in self.segments]
@@ -66,7 +72,8 @@ class Segmented:
             done: list[list[Array]] = []
             while (
                 len(done) < steps
-                and (results := step(self.job.batch(arguments, len(done), steps), state, sizes)) is not None
+                and (results := step(one_step(arguments, self.job.streamed, len(done), steps), state, sizes))
+                is not None
             ):
                 done.append(results)
             return len(done), [array_module(current.device).stack(column) for column in zip(*done, strict=True)]

@@ -73,6 +73,9 @@ class Repeat:
     body: list[Step]
 
 
+PLAIN, TILED, REPEATED = KINDS = range(3)
+"""Slots for stages come in rounds of one of each kind."""
+
 Step: TypeAlias = Stage | Repeat
 
 
@@ -155,7 +158,7 @@ class _Scheduler:
         return [first, replace(kernel, reduced={"k0": self.row_chunks}, body=each)]
 
     def steps(self, statements: list[Statement]) -> list[Step]:
-        """Puts each statement in the earliest stage that it can join. Kinds take turns: plain, tiled, repeat."""
+        """Puts each statement in the earliest stage that it can join."""
         statements = [
             part
             for x in statements
@@ -165,23 +168,24 @@ class _Scheduler:
         slot_of: dict[Statement, int] = {}
         small = {x for x in statements if self.cycles(x) < SMALL or (isinstance(x, Kernel) and not x.independent)}
         for statement, conflicts in _conflicts(statements):
-            kind = 1 if self.by_rows(statement) else 0 if statement in small or isinstance(statement, Kernel) else 2
+            plain = statement in small or isinstance(statement, Kernel)
+            kind = TILED if self.by_rows(statement) else PLAIN if plain else REPEATED
             slot = 0
             for other, buffer in conflicts:
                 pair = statement, other
-                together = _keeps_to_rows(pair, buffer) if kind == 1 else kind == 2 or small.issuperset(pair)
+                together = _keeps_to_rows(pair, buffer) if kind == TILED else kind == REPEATED or small.issuperset(pair)
                 slot = max(slot, slot_of[other] + (not together))
-            slot_of[statement] = slot = slot + (kind - slot) % 3
+            slot_of[statement] = slot = slot + (kind - slot) % len(KINDS)
             slots[slot].append(statement)
 
         steps: list[Step] = []
         for slot, members in sorted(slots.items()):
-            if slot % 3 == 0:
+            if slot % len(KINDS) == PLAIN:
                 divided = [x for x in members if isinstance(x, Kernel) and x not in small]
                 cycles = sum(map(self.cycles, divided))
                 chunks = self.chunks_for(cycles)
                 steps.append(Stage([x for x in members if x in small], divided, chunks))
-            elif slot % 3 == 1:
+            elif slot % len(KINDS) == TILED:
                 steps.append(Stage(members, chunks=self.row_chunks, tile="tile"))
             else:
                 steps += [Repeat(x.counter, x.length, self.steps(x.body)) for x in members if isinstance(x, Loop)]

@@ -6,22 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import numpy as np
-
 from lamella.core import primitives as p
 from lamella.core import tree
 from lamella.core.convert import as_tensor
 from lamella.core.dims import same_shape
 from lamella.core.dtypes import is_float
 from lamella.core.errors import DTypeError, ShapeError
-from lamella.core.graph.backward import backward
+from lamella.core.graph.backward import backward, filled
 from lamella.core.state import current, using
 from lamella.core.tensor import Grads, Tensor, clock
 from lamella.core.variable import Variable
-
-
-def _filled(value: float, like: Any) -> Tensor:
-    return p.Broadcast(like.shape)(Tensor.of(np.array(value, like.dtype)))
 
 
 def _owner(node: Tensor) -> Tensor | Variable:
@@ -65,7 +59,7 @@ class GradientTape:
         """The gradient of the sum of `target`, shaped like `sources`, with None for one it does not depend on."""
         self.watch(sources)
         results = [as_tensor(y) for y in tree.flatten(target)]
-        seeds = [_filled(1, y) for y in results] if output_gradients is None else tree.flatten(output_gradients)
+        seeds = [filled(1, y) for y in results] if output_gradients is None else tree.flatten(output_gradients)
         pairs = [(y, p.Broadcast(y.shape)(as_tensor(dy, y.dtype))) for y, dy in zip(results, seeds, strict=True)]
         wanted = set(tree.flatten(sources))
         found = backward(
@@ -109,7 +103,7 @@ def value_and_grad(
             raise ShapeError(f"grad got a result of shape {value.shape}, but expected a scalar.\nSum or average it.")
         sources = tuple(arguments[position] for position in positions)
         found = tape.gradient(value, sources)
-        gradients = tree.map_structure(lambda x, dx: _filled(0, x) if dx is None else dx, sources, found)
+        gradients = tree.map_structure(lambda x, dx: filled(0, x) if dx is None else dx, sources, found)
         return result, gradients[0] if isinstance(argnums, int) else gradients
 
     return differentiated

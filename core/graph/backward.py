@@ -3,10 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from lamella.core import primitives as p
 from lamella.core.dtypes import is_float
 from lamella.core.tensor import Op, Tensor
 from lamella.core.tree import topological
+
+
+def filled(value: float, like: Any) -> Tensor:
+    return p.Broadcast(like.shape)(Tensor.of(np.array(value, like.dtype)))
 
 
 def backward(
@@ -49,7 +55,8 @@ def backward(
 
 def _accumulate(pending: dict[Any, Any], node: Tensor, gradient: Any) -> None:
     if isinstance(gradient, dict):  # for a primitive with several results, by index
-        pending[node] = pending.get(node, {}) | gradient
+        parts = pending.setdefault(node, {})
+        parts |= {index: parts[index] + part if index in parts else part for index, part in gradient.items()}
     else:
         gradient = _unbroadcast(gradient, node)
         pending[node] = pending[node] + gradient if node in pending else gradient

@@ -11,8 +11,7 @@ import numpy as np
 from lamella.core import primitives as p
 from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Size, resolve
-from lamella.core.dtypes import is_float
-from lamella.core.graph.backward import backward
+from lamella.core.graph.backward import backward, filled
 from lamella.core.graph.graph import Graph, placeholder
 from lamella.core.tensor import Grads, Op, Spec, Tensor
 from lamella.core.tree import topological
@@ -88,10 +87,14 @@ class Scan(Op):
         """A scan in the other direction, which repeats each step from the carry it began with."""
         carried, sliced, captured = self.split(self.body.inputs)
         steps = self.body.outputs + carried  # each result, as one step sees it
-        floats = [i for i, x in enumerate(carried) if is_float(x.dtype)]
-        upstream = {i: placeholder(steps[i]) for i in sorted({*floats, *dy})}
-        leaves = set(self.body.inputs)
-        found = backward(((steps[i], d) for i, d in upstream.items()), leaves.__contains__, lambda x: x not in leaves)
+        upstream, leaves = {i: placeholder(steps[i]) for i in sorted(dy)}, set(self.body.inputs)
+        while True:  # only carries that the result depends on get a gradient: zero times infinity would be NaN
+            seeds = [(steps[i], gradient) for i, gradient in upstream.items()]
+            found = backward(seeds, leaves.__contains__, lambda x: x not in leaves)
+            if not (reached := {i: placeholder(x) for i, x in enumerate(carried) if x in found and i not in upstream}):
+                break
+            upstream |= reached
+        active = [i for i in upstream if i < self.carries]
 
         slices = {x: Item(len(self.body.outputs) + i)(y) for i, x in enumerate(carried)}
         slices |= dict(zip(sliced, self.split(inputs)[1], strict=True))
@@ -101,20 +104,16 @@ class Scan(Op):
         later |= {x: stacks.summed(found[x]) for x in captured if x in found}
 
         first, stacked = loop(
-            {upstream[i]: dy.get(i, _zeros(carried[i])) for i in floats},
+            {upstream[i]: dy.get(i, filled(0, carried[i])) for i in active},
             slices,
-            [found.get(carried[i], _zeros(carried[i])) for i in floats] + stacks.wanted,
+            [found.get(carried[i], filled(0, carried[i])) for i in active] + stacks.wanted,
             [],
             self.length,
             not self.reverse,
         )
         slices |= dict(zip(stacks.wanted, stacked, strict=True))
-        gradients = dict(zip((carried[i] for i in floats), first, strict=True))
+        gradients = dict(zip((carried[i] for i in active), first, strict=True))
         return [later.get(x, gradients.get(x)) for x in self.body.inputs]
-
-
-def _zeros(like: Tensor) -> Tensor:
-    return p.Broadcast(like.shape)(Tensor.of(np.zeros((), like.dtype)))
 
 
 def loop(

@@ -41,10 +41,6 @@ def _or_logically(arithmetic: p.Elementwise, logical: p.Elementwise) -> Callable
     return lambda a, b: (logical if a.dtype == "bool" else arithmetic)(a, b)
 
 
-def _rounding(formula: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    return lambda x: formula(x) if is_float(x.dtype) else x
-
-
 @deferrable
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> Tensor:
     """`x1` where the condition holds, else `x2`."""
@@ -77,8 +73,8 @@ negative = _lift("negative", p.NEGATIVE)
 absolute = abs = _lift("absolute", p.ABSOLUTE, _numbers)
 sign = _lift("sign", lambda x: where(x != x, stop_gradient(x), cast(x > 0, x.dtype) - cast(x < 0, x.dtype)), _numbers)
 square = _lift("square", lambda x: x * x, _numbers)
-floor = _lift("floor", _rounding(p.FLOOR))
-ceil = _lift("ceil", _rounding(lambda x: -p.FLOOR(-x)))
+floor = _lift("floor", p.FLOOR, floating)
+ceil = _lift("ceil", lambda x: -p.FLOOR(-x), floating)
 reciprocal = _lift("reciprocal", lambda x: 1 / x, floating)
 sqrt = _lift("sqrt", p.SQRT, floating)
 rsqrt = _lift("rsqrt", lambda x: 1 / p.SQRT(x), floating)
@@ -123,10 +119,10 @@ def power(x1: TensorLike, x2: TensorLike) -> Tensor:
 @deferrable
 def round(x: TensorLike, decimals: int = 0) -> Tensor:
     """Rounds to `decimals` places, halves to even."""
-    x = as_tensor(x)
-    if decimals >= 0 and not is_float(x.dtype):
-        return x
-    return cast(p.RINT(x * 10.0**decimals) / 10.0**decimals, x.dtype)
+    tensor = as_tensor(x)
+    if decimals >= 0 and not is_float(tensor.dtype):
+        return tensor
+    return cast(p.RINT(tensor * 10.0**decimals) / 10.0**decimals, tensor.dtype)
 
 
 @deferrable

@@ -99,7 +99,7 @@ def get_item(x: TensorLike, key: Any) -> Tensor:
     for k in keys:
         if k is None:
             shape.append(1)
-        elif isinstance(k, int | np.integer | Dim):
+        elif isinstance(k, int | np.integer | Dim) and not isinstance(k, bool):
             size = x.shape[len(spans)]
             start = _position(as_size(k), size)
             if not (assume_nonnegative(start) and assume_nonnegative(size - 1 - start)):

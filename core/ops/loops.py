@@ -5,14 +5,15 @@ from typing import Any, TypeAlias
 
 from lamella.core import tree
 from lamella.core.convert import as_tensor
-from lamella.core.dims import Size, same, same_shape
-from lamella.core.errors import ShapeError
+from lamella.core.dims import Size, assume_nonnegative, same, same_shape
+from lamella.core.dtypes import is_float
+from lamella.core.errors import ShapeError, Untraceable, require
 from lamella.core.graph.graph import placeholder
 from lamella.core.graph.scan import loop
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.graph.trace import Trace
 from lamella.core.ops.creation import zeros
-from lamella.core.ops.shapes import as_size, stack
+from lamella.core.ops.shapes import as_size, stack, unstack
 from lamella.core.state import current, using
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
@@ -36,6 +37,8 @@ def scan(
     lengths += [] if length is None else [as_size(length)]
     if not lengths or any(size is None or not same(size, lengths[0]) for size in lengths):
         raise ShapeError(f"scan got the lengths {lengths}, but expected one, from axis 0 of `xs` or from `length`.")
+
+    require(assume_nonnegative(lengths[0]), "scan", "length", lengths[0], "at least 0")
 
     def step(before: Any, x: Any) -> tuple[Any, Any]:
         after, y = tree.map_structure(as_tensor, tuple(f(before, x)))
@@ -64,8 +67,9 @@ def _eager(step: Step, carry: Any, xs: Any, length: int, reverse: bool) -> tuple
             _, y = step(tree.map_structure(placeholder, carry), tree.map_structure(_slice_of, xs))
         return carry, tree.map_structure(lambda x: zeros((0, *x.shape), x.dtype), y)
     ys: list[Any] = [None] * length
+    slices = [unstack(x) for x in tree.flatten(xs)]
     for index in range(length)[:: -1 if reverse else 1]:
-        carry, ys[index] = step(carry, tree.pack_sequence_as(xs, [x[index] for x in tree.flatten(xs)]))
+        carry, ys[index] = step(carry, tree.pack_sequence_as(xs, [x[index] for x in slices]))
     return carry, tree.map_structure(lambda *steps: stack(steps), *ys)
 
 
@@ -83,6 +87,10 @@ def _traced(outer: Trace, step: Step, init: Any, xs: Any, length: Size, reverse:
         ]
         if not changed:
             break
+        if current.tapes and (
+            weights := [variable.path for variable in changed if variable.trainable and is_float(variable.dtype)]
+        ):
+            raise Untraceable(f"it assigns the trainable {weights} inside a loop that may be differentiated")
         variables |= {variable: Tensor(variable.shape, variable.dtype) for variable in changed}
 
     carries = {before: outer.read(variable) for variable, before in variables.items()}

@@ -10,7 +10,7 @@ from lamella.core.dtypes import standardize_dtype
 from lamella.core.errors import ShapeError, require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops import reductions
-from lamella.core.ops.arithmetic import clip, erf, exp, expm1, log, log1p, stop_gradient, tanh, where
+from lamella.core.ops.arithmetic import erf, exp, expm1, log, log1p, stop_gradient, tanh, where
 from lamella.core.ops.shapes import Axes, as_axis, expand_dims, moveaxis, reshape
 from lamella.core.tensor import Tensor
 
@@ -55,7 +55,7 @@ def sigmoid(x: TensorLike) -> Tensor:
 
 @deferrable
 def hard_sigmoid(x: TensorLike) -> Tensor:
-    return clip(as_tensor(x) / 6 + 0.5, 0, 1)
+    return p.DIVIDE(*floating(relu6(as_tensor(x) + 3), 6))
 
 
 @deferrable

@@ -16,16 +16,20 @@ from lamella.core.tensor import Tensor
 Axes: TypeAlias = int | Sequence[int] | None
 
 
+def _are_many(value: Any) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
+
+
 def as_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ShapeError(f"Got axis={axis} for a tensor with {rank} axes, but expected {-rank} to {rank - 1}.")
     return operator.index(axis) % rank
 
 
-def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
+def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
     if axes is None:
         return tuple(range(rank))
-    result = tuple(as_axis(axis, rank) for axis in (axes if isinstance(axes, Sequence) else [axes]))
+    result = tuple(as_axis(axis, rank) for axis in (axes if _are_many(axes) else [axes]))
     if len(set(result)) < len(result):
         raise ShapeError(f"Got axes {axes}, but expected each axis once.")
     return result
@@ -40,8 +44,7 @@ def as_size(size: Any) -> Size:
 
 
 def as_shape(sizes: Any) -> Shape:
-    many = isinstance(sizes, Sequence) or getattr(sizes, "ndim", 0) == 1
-    return tuple(map(as_size, sizes if many else [sizes]))
+    return tuple(map(as_size, sizes if _are_many(sizes) else [sizes]))
 
 
 def shape(x: TensorLike) -> tuple[Any, ...]:
@@ -151,20 +154,24 @@ def stack(x: Sequence[TensorLike], axis: int = 0) -> Tensor:
 
 
 @deferrable
-def split(x: TensorLike, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+def split(x: TensorLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """Cuts an axis into equal sections, or at the given indices."""
     x = as_tensor(x)
     axis = as_axis(axis, x.ndim)
-    if not isinstance(indices_or_sections, int):
+    if _are_many(indices_or_sections):
         return [x[(*[slice(None)] * axis, slice(*cut))] for cut in pairwise([0, *indices_or_sections, None])]
     if indices_or_sections < 1 or not same(x.shape[axis] % indices_or_sections, 0):
         raise ShapeError(f"split got shape {x.shape}, whose axis {axis} does not divide into {indices_or_sections}.")
-    width = x.shape[axis] // indices_or_sections
+    width = x.shape[axis] // int(indices_or_sections)
     return [p.slice_axis(x, axis, section * width, width) for section in range(indices_or_sections)]
 
 
 @deferrable
 def unstack(x: TensorLike, num: int | None = None, axis: int = 0) -> list[Tensor]:
-    parts = list(moveaxis(as_tensor(x), axis, 0))
+    def rows(block: Tensor) -> list[Tensor]:
+        # By halves, since the gradient of each slice is as large as what it was cut from.
+        return list(block) if len(block) <= 16 else rows(block[: len(block) // 2]) + rows(block[len(block) // 2 :])
+
+    parts = rows(moveaxis(as_tensor(x), axis, 0))
     require(num in (None, len(parts)), "unstack", "num", num, f"the axis's size, {len(parts)}")
     return parts

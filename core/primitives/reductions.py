@@ -1,5 +1,6 @@
 """Primitives that combine the elements along axes."""
 
+import math
 from dataclasses import dataclass
 
 from lamella.core.device import Array, ArrayModule
@@ -9,6 +10,9 @@ from lamella.core.errors import ShapeError
 from lamella.core.primitives.elementwise import ADD, AND, MAXIMUM, MINIMUM, MULTIPLY, OR, Elementwise, cast, only
 from lamella.core.primitives.movement import Broadcast, Reshape
 from lamella.core.tensor import Grads, Op, Spec, Tensor
+
+LONG_SUM = 1 << 15
+"""Adding more terms than this one by one in float32 can lose several digits."""
 
 _REDUCERS = {ADD: "sum", MULTIPLY: "prod", MAXIMUM: "max", MINIMUM: "min", AND: "all", OR: "any"}
 
@@ -32,6 +36,8 @@ class Reduce(Op):
         return Spec(tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes), x.dtype)
 
     def evaluate(self, xp: ArrayModule, x: Array) -> Array:
+        if self.combine is ADD and x.dtype == "float32" and math.prod(x.shape[axis] for axis in self.axes) > LONG_SUM:
+            return xp.sum(x, self.axes, "float64").astype(x.dtype)
         return getattr(xp, _REDUCERS[self.combine])(x, axis=self.axes).astype(x.dtype, copy=False)
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:

@@ -10,11 +10,29 @@ def test_gradients_nest(run):
     assert_close(run(grad(grad(grad(ops.sin))), 0.3), -np.cos(0.3))
 
 
-def test_second_derivative_through_a_loop(run):
+def test_higher_derivatives_through_a_loop(run):
     def fourth_power(x):
         return ops.scan(lambda total, _: (total * x, None), 1.0, length=4)[0]
 
-    assert_close(run(grad(grad(fourth_power)), 2.0), 48)
+    assert_close(run(lambda x: (grad(grad(fourth_power))(x), grad(grad(grad(fourth_power)))(x)), 3.0), [108, 72])
+
+
+def test_an_unused_carry_does_not_spoil_the_gradient(run):
+    def total(xs):
+        return ops.scan(lambda c, x: ((c[0] + ops.sum(x), c[1] + ops.sqrt(ops.sum(x * x))), None), (0.0, 0.0), xs)[0][0]
+
+    assert_close(run(grad(total), np.float32([[1, 2], [0, 0]])), np.ones((2, 2)))
+
+
+def test_a_weight_assigned_inside_a_loop_keeps_its_gradient():
+    def step(total, x):
+        total += x * w
+        w.assign(w * 0.5)
+        return total, None
+
+    w = Variable(1.0)
+    with pytest.warns(errors.EagerWarning, match="inside a loop"):
+        assert lamella.jit(lambda xs: grad(lambda w: ops.scan(step, 0.0, xs)[0])(w))(np.float32([1, 2])).item() == 3
 
 
 def test_structures_aux_and_unused_arguments(run):

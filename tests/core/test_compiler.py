@@ -83,7 +83,7 @@ def test_loops_are_not_unrolled(compiled):
         (lambda x, w: ops.relu(x @ w + w[0]) * 2, 1),
         (lambda x, w: (ops.exp(x), ops.exp(x) + 1), 1),
         (lambda x, w: ops.sum(ops.square(x.T), 0) + 1, 1),
-        (lambda x, w: ops.softmax(x), 4),
+        (lambda x, w: ops.softmax(x) * 2, 4),
         (lambda x, w: [x + 1, x @ w][0], 1),
     ],
 )
@@ -212,7 +212,7 @@ def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
 
     def compiles_so_far():
         build._built.clear()
-        assert lamella.jit(lambda x: x + 41)(1.0).item() == 42
+        assert lamella.jit(lambda x: x + 41)(np.float32(1)).item() == 42
         return len(compiles)
 
     assert (compiles_so_far(), compiles_so_far()) == (1, 1)

@@ -1,5 +1,6 @@
 """Compiled means the same as eager: state, staleness, sizes and the fall back."""
 
+import dataclasses
 import random
 import types
 
@@ -11,6 +12,7 @@ from lamella import Variable, errors, jit, ops
 from tests.helpers import assert_close, assert_same, floats
 
 FACTOR = 1.0
+ONE, TWO = np.float32([1, 2])
 
 
 def test_variables_are_read_and_assigned(run):
@@ -53,17 +55,17 @@ def test_a_loop_may_assign_and_check(run):
 def test_python_state_is_never_stale(monkeypatch):
     offset, settings, scales, table = 0.0, types.SimpleNamespace(power=1), [1.0], np.zeros(1)
     fast = jit(lambda x: (x * FACTOR * scales[0] + offset + table) ** settings.power)
-    results = [fast(2.0).item()]
+    results = [fast(TWO).item()]
     monkeypatch.setitem(globals(), "FACTOR", 2.0)
-    results.append(fast(2.0).item())
+    results.append(fast(TWO).item())
     offset = 1.0
-    results.append(fast(2.0).item())
+    results.append(fast(TWO).item())
     scales[0] = 2.0
-    results.append(fast(2.0).item())
+    results.append(fast(TWO).item())
     table[0] = 1
-    results.append(fast(2.0).item())
+    results.append(fast(TWO).item())
     settings.power = 2
-    assert [*results, fast(2.0).item()] == [2, 4, 5, 9, 10, 100]
+    assert [*results, fast(TWO).item()] == [2, 4, 5, 9, 10, 100]
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,11 @@ def test_python_state_is_never_stale(monkeypatch):
         lambda x: x + np.ones(x.shape),
         lambda x: ops.stack(list(x)),
         lambda x: x[:5],
+        lambda x: x * (2 if x.shape[0] == np.int64(4) else 3),
+        lambda x: x * {4: 2.0}.get(x.shape[0], 3.0),
+        lambda x: x[(x.shape[0] - 4) // 2],
+        lambda x: ops.sum(ops.exp(ops.arange(x.shape[0] - 5, dtype="float32"))),
+        lambda x: ops.cast(abs(x) * 40, "uint8") * x.shape[0],
         lambda x: x[3:],
         lambda x: ops.reshape(x, (-1, 4)),
         lambda x: ops.reshape(x, (x.shape[0], -1)) / ops.shape(x)[0],
@@ -103,7 +110,7 @@ def draws_from_python(x):
 def test_what_cannot_be_traced_runs_eagerly_with_one_warning(function):
     fast = jit(function)
     with pytest.warns(errors.EagerWarning, match=f"test_function.py:{function.__code__.co_firstlineno + 1}") as caught:
-        results = [fast(x).item() for x in (1.0, -1.0, -1.0)]
+        results = [fast(x).item() for x in (ONE, -ONE, -ONE)]
     assert len(caught) == 1
     assert results == [2, -3, -3] if function is branches else results[1] != results[2]
 
@@ -112,12 +119,12 @@ def test_a_generator_of_its_own_is_not_frozen():
     generator = np.random.default_rng(0)
     fast = jit(lambda x: x + generator.random())
     with pytest.warns(errors.EagerWarning, match="each time"):
-        assert fast(0.0).item() != fast(0.0).item()
+        assert fast(ONE).item() != fast(ONE).item()
 
 
 def test_lamella_eager_skips_the_compiler(monkeypatch, compiled):
     monkeypatch.setenv("LAMELLA_EAGER", "1")
-    assert jit(branches)(1.0).item() == 2
+    assert jit(branches)(ONE).item() == 2
     assert not compiled()
 
 
@@ -130,12 +137,57 @@ def test_structures_and_plain_arguments():
 
 def test_a_traced_tensor_cannot_be_used_later():
     kept = []
-    jit(lambda x: kept.append(x))(1.0)
+    jit(lambda x: kept.append(x))(ONE)
     with pytest.raises(Exception, match="kept after its trace"):
         kept[0] + 1
 
 
 def test_caches_are_bounded():
     function = lamella.core.compiler.function.Function(lambda x, n: x + n % 2)
-    assert [function.steps(1, 1.0, n).item() for n in range(40)] == [1, 2] * 20
+    assert [function.steps(1, ONE, n).item() for n in range(40)] == [1, 2] * 20
     assert len(function._programs) == lamella.core.compiler.function.MAX_PROGRAMS
+
+
+def test_a_size_that_turns_negative_is_an_error():
+    fill = jit(lambda x: ops.concatenate([x, ops.zeros((8 - x.shape[0], 64))]), batched=1)
+    assert fill(floats(4, 64)).shape == (8, 64)
+    with pytest.raises(ValueError, match="no negative size"):
+        fill(floats(12, 64))
+
+
+@dataclasses.dataclass(slots=True)
+class Settings:
+    factor: float = 1.0
+
+
+def scaled(x, settings):
+    return x * settings.factor
+
+
+@pytest.mark.parametrize("way", ["argument", "helper", "default", "getattr"])
+def test_an_object_is_watched_however_it_is_reached(way):
+    settings = Settings()
+    functions = {
+        "argument": scaled,
+        "helper": lambda x: scaled(x, settings),
+        "default": lambda x, s=settings: x * s.factor,
+        "getattr": lambda x: x * getattr(settings, "factor", 0),
+    }
+    fast, args = jit(functions[way]), (TWO, settings) if way == "argument" else (TWO,)
+    assert fast(*args).item() == 2
+    settings.factor = 5.0
+    assert fast(*args).item() == 10
+
+
+def test_python_floats_are_exact():
+    assert jit(lambda x, a: x * a)(np.float64([1]), 0.1).item() == 0.1
+
+
+def test_logits_cross_the_boundary():
+    loss, z = lamella.losses.sparse_categorical_crossentropy, np.float32([[100, -100]])
+    assert loss([1], jit(ops.softmax)(z)).item() == jit(loss)([1], ops.softmax(z)).item() == 200
+
+
+def test_long_sums_do_not_drift(run):
+    x = np.full((3_000_000, 4), 0.1, "float32")
+    assert_close(run(lambda x: (ops.mean(x[:, :3]), ops.mean(x, 0)[0], ops.mean(x)), x, batched=1), [0.1] * 3, 1e-6)

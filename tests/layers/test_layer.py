@@ -95,6 +95,13 @@ def test_fields_of_a_subclass_follow_its_parents():
     assert {"units": 4, "activation": "relu", "scale": 5.0}.items() <= layer.get_config().items()
 
 
+def test_a_class_attribute_replaces_a_parents_default():
+    class Rectified(layers.Dense):
+        activation = "relu"
+
+    assert Rectified(2).activation is lamella.activations.relu
+
+
 def test_masks_pass_through_layers_and_nested_models(run):
     inner = Sequential([layers.Activation("relu"), layers.Dropout(0.5)])
     x = Input((None, 1))

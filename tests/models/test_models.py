@@ -43,11 +43,18 @@ def subclassed(framework):
         def __init__(self):
             super().__init__()
             self.out, self.alpha, self.pair, self.blocks = L.Dense(2), L.Dense(3), Pair(), [L.Dense(3), L.Dense(3)]
+            self.stack, self.middle, self.norms = [], L.Dense(3), []
+            for _ in range(2):
+                self.stack.append(L.Dense(3))
+                self.norms.append(L.Dense(3, "tanh"))
+            self.gain = framework.Variable(1 + 0.1 * np.random.rand(2).astype("float32"))
             self.shift = self.add_weight(shape=(2,), initializer="random_normal")
 
         def call(self, inputs):
             x = self.blocks[1](self.blocks[0](self.pair(self.alpha(inputs[0] + inputs[1]))))
-            return self.out(x) + self.shift, x[:, :1]
+            for dense, norm in zip(self.stack, self.norms, strict=True):
+                x = x + norm(self.middle(dense(x)))
+            return self.out(x) * self.gain + self.shift, x[:, :1]
 
     model = Net()
     model([floats(1, 3)] * 2)
@@ -195,3 +202,26 @@ def test_a_notebook_gets_a_bar_that_overwrites_itself(capsys, monkeypatch):
     assert len(lines) == 5 and "\x1b" not in "".join(lines)
     assert re.match(r"1/2 \[=+ +\].*\r2/2 \[=+\] [^\r]*val_loss[^\r]*$", lines[1])
     assert fit_output(capsys, verbose=0) == ""
+
+
+def test_a_models_own_build_may_call_its_parents():
+    class Scaled(Model):
+        def build(self, shape):
+            super().build(shape)
+            self.inputs = self.add_weight(shape[-1:], "ones")
+
+        def call(self, x):
+            return x * self.inputs
+
+    model = Scaled()
+    model.build((None, 3))
+    model.build((None, 3))
+    assert model.count_params() == 3
+    assert_close(model(floats(2, 3)), floats(2, 3))
+
+
+def test_fractions_are_not_cut_off_by_an_integer_input():
+    model = Sequential([Input((1,), dtype="int32"), layers.Activation("linear")])
+    assert model.predict([[2.0]], verbose=0) == 2
+    with pytest.raises(ValueError, match="expected whole numbers"):
+        model.predict([[2.5]], verbose=0)

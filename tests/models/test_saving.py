@@ -156,3 +156,27 @@ def test_bad_requests(path):
     line(1).save_weights(path)
     with pytest.raises(FileExistsError):
         line(2).save_weights(path, overwrite=False)
+
+
+def test_slots_go_only_to_the_weights_that_they_belong_to(path):
+    def with_frozen(index):
+        model = Sequential([Input((1,)), layers.Dense(1), layers.Dense(1)])
+        model.layers[index].trainable = False
+        model.compile("adam", "mse")
+        return model
+
+    source, alike, other = trained(Adam(), with_frozen(0)), with_frozen(0), with_frozen(1)
+    source.save_weights(path)
+    alike.load_weights(path)
+    assert_same(alike.optimizer.variables, source.optimizer.variables)
+    with pytest.warns(UserWarning, match="for other weights"):
+        other.load_weights(path)
+    assert int(other.optimizer.iterations) == 0
+
+
+def test_loading_a_file_from_before_training_resets_the_optimizer(path):
+    model = line(1)
+    model.compile("adam", "mse")
+    model.save_weights(path)
+    trained(model.optimizer, model).load_weights(path)
+    assert [bool(variable.numpy().any()) for variable in model.optimizer.variables] == [False, True, False, False]

@@ -378,3 +378,50 @@ def test_compile_refuses_unknown_names(options, message):
 def test_fit_before_compile():
     with pytest.raises(RuntimeError, match="Call `compile"):
         line(1).fit([[1.0]], [1.0])
+
+
+def test_a_step_written_as_in_the_keras_guides_reports_compiled_metrics():
+    class Guide(Sequential):
+        def train_step(self, data):
+            y_pred = self(data[0])
+            for metric in self.metrics:
+                metric.update_state(
+                    *([self.compute_loss(*data, y_pred)] if metric.name == "loss" else [data[1], y_pred])
+                )
+            return {metric.name: metric.result() for metric in self.metrics}
+
+    model = Guide(line(1).layers)
+    model.compile(loss="mse", metrics=["mae"])
+    assert model.fit([[3.0]], [1.0], verbose=0).history == {"loss": [4], "mae": [2]}
+
+
+def test_penalties_constraints_and_loss_weights_changed_later_take_effect():
+    model, weights, data = line(-1), [1.0], ([[1.0]], [0.0])
+    model.compile(SGD(0.0), "mse", loss_weights=weights)
+    losses = [model.train_on_batch(*data)]
+    weights[0] = 2.0
+    losses.append(model.train_on_batch(*data))
+    model.weights[0].regularizer = lamella.regularizers.L2(1.0)
+    losses.append(model.train_on_batch(*data))
+    model.weights[0].constraint = lamella.constraints.NonNeg()
+    assert [*losses, model.train_on_batch(*data), model.train_on_batch(*data)] == [1, 2, 3, 3, 0]
+
+
+def test_eager_code_sees_each_row_once():
+    rows = []
+
+    class Count(layers.Layer):
+        def call(self, x, training=False):
+            rows.extend([len(x)] if training else [])
+            return x
+
+    model = Sequential([Input((1,)), Count(), layers.Dense(1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.fit(floats(10, 1), floats(10), 4, verbose=0)
+    assert rows == [4, 4, 2]
+
+
+def test_one_target_for_each_weighted_time_step():
+    model = Sequential([layers.Activation("linear")])
+    model.compile(loss="mse", weighted_metrics=["mae"])
+    assert model.evaluate([[[1.0], [3.0]]], [[0, 0]], sample_weight=[[0, 1]], verbose=0) == [4.5, 3]

@@ -31,7 +31,7 @@ class Loops(Nest):
         return True
 
     def emit(self) -> None:
-        kernel = self.kernel
+        kernel = self.kernel = self.kernel.with_precise_sum(self.sizes)
         self.body = walk([kernel.body]) if kernel.body else []
         self.epilogue = walk([*kernel.results, *kernel.stores])
         floats = [x.dtype for x in self.body + self.epilogue if is_float(x.dtype)]

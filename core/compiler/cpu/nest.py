@@ -98,7 +98,7 @@ class Nest:
         if self.kernel.resume != 0:
             with self.code.when(self.code.compare("ne", self.kernel.resume, 0)):
                 for total, cell in zip(totals, cells, strict=True):
-                    total.set(self.code.value(self.kernel.writes[0], cell.at({})))
+                    total.set(self.code.value(self.kernel.writes[0].cast(total.like.dtype), cell.at({})))
         return totals
 
     def fold(self, cells: list[Cell], unroll: int) -> list[Value]:

@@ -80,12 +80,12 @@ class Cell:
         return Cell(self.point | point, self.steps)
 
     def offsets(self, x: Scalar) -> tuple[Size, list[Any]]:
-        """The formula in `x` at `point`, and what each lane adds to it: just [0] if none adds anything."""
+        """The formula in `x` at `point`, and what each lane adds to it: one number, if all add the same."""
         gaps: list[Size] = [0] * self.lanes
         for axis, steps in self.steps.items():
             if (apart := stride(x, axis)) != 0:
                 gaps = [gap + step * apart for gap, step in zip(gaps, steps, strict=True)]
-        return substitute(offset_of(x), self.point), gaps if any(gap != 0 for gap in gaps) else [0]
+        return substitute(offset_of(x), self.point), gaps if any(gap != gaps[0] for gap in gaps) else gaps[:1]
 
 
 def _are_constant(gaps: Sequence[Size]) -> bool:

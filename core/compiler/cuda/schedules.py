@@ -29,7 +29,7 @@ def schedule(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) -> Sch
         body = f"""const Index point = (Index)blockIdx.x * {THREADS} + threadIdx.x;
             if (point < {formula(points)}) {{ {unravel("point", kernel.axes)} {code.epilogue(kernel, "")} }}"""
         return Schedule(body, _ceiling(points, THREADS))
-    return _contraction(kernel, code, sizes) or _reduction(kernel, code, sizes)
+    return _contraction(kernel, code, sizes) or _reduction(kernel.with_precise_sum(sizes), code, sizes)
 
 
 def _is_contiguous_along(x: Scalar, axes: Axes) -> bool:
