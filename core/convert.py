@@ -9,7 +9,7 @@ import numpy as np
 from lamella.core import primitives as p
 from lamella.core.device import Array, is_array
 from lamella.core.dims import Dim
-from lamella.core.dtypes import INTEGERS, floatx, is_float, limits, promote, standardize_dtype
+from lamella.core.dtypes import FLOATS, INTEGERS, floatx, is_float, limits, promote, standardize_dtype
 from lamella.core.errors import DTypeError
 from lamella.core.operand import Operand
 from lamella.core.tensor import Tensor
@@ -44,6 +44,8 @@ def as_tensor(x: TensorLike, dtype: Any = None) -> Tensor:
         tensor = x
     elif isinstance(x, Operand):
         tensor = x.value  # type: ignore[attr-defined]
+    elif type(x) in (int, float) and dtype in FLOATS and abs(x) < 1e38:  # the commonest case, made quickly
+        tensor = Tensor((), dtype, np.array(x, dtype))
     elif isinstance(x, Dim):
         tensor = p.SizeOf(x, dtype or "int32")()
     elif isinstance(x, list | tuple) and _holds_tensors(x):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -152,8 +152,3 @@ def transaction(undo: Callable[[BaseException | None], object] = bool) -> Iterat
                 variable._storage, variable._device, variable._lent = before
         elif outer is not None:
             outer.update(journal | outer)
-
-
-def rehearsal() -> AbstractContextManager[None]:
-    """A transaction that is always undone."""
-    return transaction(lambda _: True)

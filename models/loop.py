@@ -16,7 +16,7 @@ from lamella.core.compiler.function import Function
 from lamella.core.device import Array, to_host
 from lamella.core.errors import DTypeError, NonFiniteError, NonFiniteInputError, OutOfRangeError, ShapeError, require
 from lamella.core.random import new_seed
-from lamella.core.variable import rehearsal, transaction
+from lamella.core.variable import transaction
 from lamella.models.callbacks import CallbackList, History, Logs, TerminateOnNaN
 from lamella.models.data import Data
 from lamella.models.objectives import flat_results
@@ -80,10 +80,10 @@ def _require_rows(who: str, data: Data) -> None:
         raise ValueError(f"{who} got 0 rows, but expected at least one.\nCheck the code that selects the data.")
 
 
-def run_checked(who: str, function: Function, count: int, data: Data, rows: Array | None = None) -> Any:
+def run_checked(who: str, steps: Callable[..., Any], count: int, data: Data, rows: Array | None = None) -> Any:
     """Takes steps on the data, or on its `rows`. If one is not finite because the data is not, says so."""
     try:
-        return function.steps(count, data) if rows is None else function.steps(count, rows, data)
+        return steps(count, data) if rows is None else steps(count, rows, data)
     except (NonFiniteError, OutOfRangeError) as error:
         data.check_finite(who, None if rows is None else rows.reshape(count, -1)[getattr(error, "steps_done", 0)])
         raise
@@ -91,7 +91,7 @@ def run_checked(who: str, function: Function, count: int, data: Data, rows: Arra
 
 def one_step(who: str, function: Function, data: Data) -> Logs:
     _require_rows(who, data)
-    logs = as_logs(run_checked(who, function, 1, data))
+    logs = as_logs(run_checked(who, function.steps, 1, data))
     if not _all_finite(logs):
         data.check_finite(who)
     return logs
@@ -183,28 +183,26 @@ class Training:
         callbacks.call("on_train_end", logs)
 
     def rehearse(self) -> bool:
-        """Tries the rows likeliest to be refused and undoes it, so that bad data is found before any training.
+        """Tries the rows likeliest to be refused without learning, so that bad data is found before any training.
 
         False if a step is not compiled.
         """
-        train, test = self.model._function("train"), self.model._function("test")
         rows = self.data.extreme_rows(self.batches.size)
-        if not train.compiles(count := len(rows) // self.batches.size, rows, self.data):
-            return False
         try:
-            with rehearsal():
-                run_checked("fit", train, count, self.data, rows)
+            if not run_checked(
+                "fit", self.model._function("train").rehearse, len(rows) // self.batches.size, self.data, rows
+            ):
+                return False
         except NonFiniteError as error:  # with finite data, the real steps decide
             if _is_about_data(error) and not self.quiet:
                 raise
         if self.validation:
             data, batches = self.validation
             rows = data.extreme_rows(batches.size)
-            if not test.compiles(count := len(rows) // batches.size, data.take(rows)):
+            if not (results := self.model._function("test").rehearse(len(rows) // batches.size, data.take(rows))):
                 return False
-            with rehearsal():
-                if not _all_finite(as_logs(test.steps(count, data.take(rows)))):
-                    data.check_finite(batches.who, rows)
+            if not all(np.isfinite(to_host(stack)).all() for stack in tree.flatten(results)):
+                data.check_finite(batches.who, rows)
         return True
 
     def next_rows(self) -> Array:
@@ -222,7 +220,7 @@ class Training:
         progress, logs = Progress(batches.steps, self.verbose), {}
 
         def step(count: int, rows: slice) -> Any:
-            return run_checked("fit", function, count, self.data, order[rows])
+            return run_checked("fit", function.steps, count, self.data, order[rows])
 
         try:
             for done, result in batches.run("train", self.callbacks, step, lambda: model.stop_training):

@@ -99,9 +99,10 @@ class Function:
         program, sizes = ready
         return program.structure, program.run(arrays, sizes, count)
 
-    def compiles(self, count: int, *args: Any) -> bool:
-        """Whether these steps would run as compiled code. They are not taken."""
-        return self._bind(count, args)[0] is not None
+    def rehearse(self, count: int, *args: Any) -> Any:
+        """Like `steps`, but no variable changes. Gives None, and runs nothing, if it would run eagerly."""
+        ready, _, arrays, _ = self._bind(count, args)
+        return ready and ready[0].structure.unflatten(ready[0].run(arrays, ready[1], count, commit=False))
 
     def _bind(self, count: int, args: tuple[Any, ...]) -> tuple[Ready, Call, list[Array], int]:
         """The program for the arguments; the function as one of their arrays; those; and how many are batched."""

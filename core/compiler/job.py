@@ -52,9 +52,12 @@ class Frame(Protocol):
     """Runs a compiled job, for one caller at a time."""
 
     def __call__(
-        self, arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int
+        self, arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int, commit: bool
     ) -> tuple[int, list[Array]]:
-        """Gives the number of steps before a check failed, and each result stacked over the steps."""
+        """Gives the number of steps before a check failed, and each result stacked over the steps.
+
+        Without `commit`, the state is left as it was.
+        """
 
 
 class Executable(Protocol):

@@ -59,15 +59,15 @@ class Program:
             self._executable, self._idle = build(self.job, sizes, cause), []
             self._tuned_for = {name: max(size, (tuned or {}).get(name, 0)) for name, size in sizes}
 
-    def run(self, arguments: list[Array], sizes: Sizes, steps: int) -> list[Array]:
+    def run(self, arguments: list[Array], sizes: Sizes, steps: int, commit: bool = True) -> list[Array]:
         """Each result, stacked over the steps."""
         idle = self._idle
         try:
             frame = idle.pop()
         except IndexError:
             frame = self._executable.frame()
-        state = [variable.storage(written) for variable, written in self.variables]
-        passed, stacks = frame(arguments, state, sizes, steps)
+        state = [variable.storage(written and commit) for variable, written in self.variables]
+        passed, stacks = frame(arguments, state, sizes, steps, commit)
         idle.append(frame)
         if passed == steps:
             return stacks
@@ -82,12 +82,12 @@ class Program:
             raise
         xp, count = array_module(current.device), len(self.job.results)
         values = [value.copy() for value in values]
-        for position, value in zip(self.job.updated, values[count:], strict=True):
+        for position, value in zip(self.job.updated, values[count:], strict=True) if commit else ():
             state[position - len(arguments)][...] = value
         parts = [[stack[:passed] for stack in stacks]] * bool(passed) + [[value[None] for value in values[:count]]]
         if passed + 1 < steps:
             rest = [x[(passed + 1) * len(x) // steps :] for x in arguments[: self.job.streamed]]
-            parts.append(self.run(rest + arguments[self.job.streamed :], sizes, steps - passed - 1))
+            parts.append(self.run(rest + arguments[self.job.streamed :], sizes, steps - passed - 1, commit))
         return [xp.concatenate(column) for column in zip(*parts, strict=True)]
 
 

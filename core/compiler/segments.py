@@ -54,12 +54,12 @@ class Segmented:
     def frame(self) -> Frame:
         frames = [executable.frame() if executable else None for _, executable in self.segments]
 
-        def step(arguments: list[Array], state: Sequence[Array], sizes: Sizes) -> list[Array] | None:
+        def step(arguments: list[Array], state: Sequence[Array], sizes: Sizes, commit: bool) -> list[Array] | None:
             values = dict(zip(self.job.graph.inputs, arguments, strict=False))
             for (part, _), frame in zip(self.segments, frames, strict=True):
                 given = [contiguous(values[x]) for x in part.graph.inputs[: part.arguments]]
                 if frame:
-                    passed, stacks = frame(given, state, sizes, 1)
+                    passed, stacks = frame(given, state, sizes, 1, commit)
                     if not passed:
                         return None
                     results = [stack[0, ...] for stack in stacks]
@@ -68,13 +68,15 @@ class Segmented:
                 values |= dict(zip(part.results, results, strict=True))
             return results
 
-        def run(arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int) -> tuple[int, list[Array]]:
+        def run(
+            arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int, commit: bool
+        ) -> tuple[int, list[Array]]:
             done: list[list[Array]] = []
-            while (
-                len(done) < steps
-                and (results := step(one_step(arguments, self.job.streamed, len(done), steps), state, sizes))
-                is not None
-            ):
+            for number in range(steps):
+                if (
+                    results := step(one_step(arguments, self.job.streamed, number, steps), state, sizes, commit)
+                ) is None:
+                    break
                 done.append(results)
             return len(done), [array_module(current.device).stack(column) for column in zip(*done, strict=True)]
 

@@ -18,7 +18,7 @@ from lamella.core.naming import auto_name
 from lamella.core.operand import Operand
 from lamella.core.state import using
 from lamella.core.tensor import Tensor
-from lamella.core.variable import Variable, rehearsal
+from lamella.core.variable import Variable, transaction
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -93,7 +93,7 @@ def infer(call: Call) -> Any:
         return tree.map_structure(lambda x: describe(x) if isinstance(x, Tensor | Variable) else x, outputs)
 
     def on_values(fill: int) -> Any:
-        with using(trace=None), rehearsal():
+        with using(trace=None), transaction(undo=lambda _: True):
             return described(call.run(lambda x: stand_in(x, lambda _: fill, _ones)))
 
     try:

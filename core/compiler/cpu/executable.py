@@ -80,7 +80,7 @@ class Frame:
         self.sizes = sizes
 
     def __call__(
-        self, arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int
+        self, arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int, commit: bool
     ) -> tuple[int, list[Array]]:
         if sizes != self.sizes:
             self._resize(sizes)
@@ -90,7 +90,7 @@ class Frame:
         for index, array in enumerate(state):
             if array is not self.state[index]:
                 self.state[index], words[self.state_slots[index]] = array, _address(array)
-        words[0] = 0
+        words[0], words[1] = 0, commit
         passed = self._in_parallel(steps) if self.executable.parallel else self.executable.run(self.address, 0, steps)
         if self.executable.timed:
             debug(3, lambda: self._timings(steps))

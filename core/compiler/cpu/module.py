@@ -33,7 +33,7 @@ class Module:
     def __init__(self, target: Target, sizes: Mapping[str, int], streamed: set[Buffer]) -> None:
         self.target, self.sizes, self.streamed = target, sizes, streamed
         self.timed = debugging(3)
-        self.slots: dict[Hashable, int] = {"failed": 0}
+        self.slots: dict[Hashable, int] = {"failed": 0, "commit": 1}
         self.workspaces: list[Size] = []
         self._functions: dict[str, str] = {}
         self._kernels: dict[Hashable, tuple[str, list[str]]] = {}
@@ -49,7 +49,8 @@ class Module:
             with code.when(code.new(f"icmp ne i64 {failed}, 0")):
                 restore()
                 code.leave(f"i64 {code.size(step)}")
-            self._steps(code, commit)
+            with code.when(code.compare("ne", symbol("commit"), 0)):
+                self._steps(code, commit)
         self._declarations |= code.declarations
         body = code.text(self._prologue(code, {"start", "stop"}), "i64 %stop")
         run = f"define i64 @run(ptr %frame, i64 %start, i64 %stop) #0 {body}"

@@ -51,7 +51,7 @@ class Frame:
         self.recorded = lru_cache(16)(partial(_record, executable, self.words))
 
     def __call__(
-        self, arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int
+        self, arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int, commit: bool
     ) -> tuple[int, list[Array]]:
         executable, cupy = self.executable, self.cupy
         graph, offsets, end, specs = self.recorded(sizes)
@@ -62,7 +62,7 @@ class Frame:
             executable.lowered.inputs + executable.lowered.outputs, [*arguments, *state, *outputs], strict=True
         )
         words = offsets + self.arena.data.ptr
-        words[: STEP + 1] = 0
+        words[: STEP + 1] = 0, commit, 0
         for buffer, array in (*arrays, *executable.constants.items()):
             words[executable.module.slots.get(buffer, -1)] = array.data.ptr  # the last word takes the unused
         self.words.set(words)

@@ -12,7 +12,7 @@ from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Lowered, Statemen
 from lamella.core.dims import Size, resolve, symbols
 from lamella.core.scalar import walk
 
-FAILED, STEP = 0, 1
+FAILED, COMMIT, STEP = 0, 1, 2
 """The frame's first words. A failed check stays noted, so later replays neither commit nor advance."""
 
 
@@ -38,7 +38,9 @@ class Module:
         loops = kernel.axes | kernel.reduced
         formulas = [*map(offset_of, walk([*kernel.sources, *kernel.stores])), *loops.values()]
         sizes = sorted(symbols(*formulas, *(buffer.size for buffer in used if buffer in self.streamed)) - set(loops))
-        lines = ["if (frame[FAILED]) return;"] * commits + [f"const Index {name} = {name}_value;" for name in sizes]
+        lines = ["if (frame[FAILED] || !frame[COMMIT]) return;"] * commits + [
+            f"const Index {name} = {name}_value;" for name in sizes
+        ]
         for buffer, name in pointers.items():
             advance = f" + frame[STEP] * {formula(buffer.size)}" if buffer in self.streamed else ""
             lines.append(f"{buffer.dtype}* __restrict__ {name} = ({buffer.dtype}*)frame[{name}_slot]{advance};")
@@ -53,7 +55,7 @@ class Module:
         start = 'extern "C" __global__ void'
         return "\n".join(
             [
-                f"typedef {index_type} Index; enum {{ FAILED = {FAILED}, STEP = {STEP} }};{PRELUDE}",
+                f"typedef {index_type} Index; enum {{ FAILED = {FAILED}, COMMIT = {COMMIT}, STEP = {STEP} }};{PRELUDE}",
                 *(f"{start} __launch_bounds__({THREADS}) {name}{text}" for text, name in self._names.items()),
                 f"{start} advance(int64* frame) {{ if (threadIdx.x == 0 && !frame[FAILED]) frame[STEP]++; }}",
             ]
