@@ -6,14 +6,6 @@ from lamella.layers.constraints import Constraint, MaxNorm, NonNeg, UnitNorm, ge
 deserialize = get
 
 __all__ = [
-    "Constraint",
-    "MaxNorm",
-    "NonNeg",
-    "UnitNorm",
-    "deserialize",
-    "get",
-    "max_norm",
-    "non_neg",
-    "serialize",
+    "Constraint", "MaxNorm", "NonNeg", "UnitNorm", "deserialize", "get", "max_norm", "non_neg", "serialize",
     "unit_norm",
 ]

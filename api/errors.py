@@ -1,21 +1,10 @@
 """The errors and warnings that lamella raises."""
 
 from lamella.core.errors import (
-    ArgumentError,
-    DamagedFileError,
-    DTypeError,
-    EagerWarning,
-    NonFiniteError,
-    OutOfRangeError,
-    ShapeError,
+    ArgumentError, DamagedFileError, DTypeError, EagerWarning, NonFiniteError, OutOfRangeError, ShapeError,
 )
 
 __all__ = [
-    "ArgumentError",
-    "DTypeError",
-    "DamagedFileError",
-    "EagerWarning",
-    "NonFiniteError",
-    "OutOfRangeError",
+    "ArgumentError", "DTypeError", "DamagedFileError", "EagerWarning", "NonFiniteError", "OutOfRangeError",
     "ShapeError",
 ]

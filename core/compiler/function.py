@@ -161,13 +161,7 @@ class Function:
         return Watch(self.function, [x.value for kind in self._families for x in kind if isinstance(x, _Constant)])
 
     def _program_for(
-        self,
-        kind: Hashable,
-        family: _Family,
-        call: Call,
-        shapes: list[Any],
-        dtypes: list[str],
-        streamed: int,
+        self, kind: Hashable, family: _Family, call: Call, shapes: list[Any], dtypes: list[str], streamed: int
     ) -> tuple[Program, Sizes]:
         """Traces with as many symbolic sizes as the function allows."""
         fixed = set(family.fixed)

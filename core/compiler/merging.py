@@ -3,16 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from lamella.core.compiler.kernel import (
-    Buffer,
-    Kernel,
-    Loop,
-    Place,
-    Statement,
-    buffers,
-    dense_strides,
-    kernels_in,
-)
+from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Place, Statement, buffers, dense_strides, kernels_in
 from lamella.core.dims import product, symbol
 from lamella.core.scalar import walk
 from lamella.core.tree import topological
