@@ -120,7 +120,8 @@ BATCH = symbol("batch")
 
 def _refuse_users(*sizes: Any) -> None:
     """The engine compares formulas. A user who compares sizes, or looks one up, means their values."""
-    if current.trace and not sys._getframe(2).f_globals.get("__name__", "").startswith("lamella."):
+    # `weakref` is here because it drops the compiler's old expressions whenever the collector runs.
+    if current.trace and not sys._getframe(2).f_globals.get("__name__", "").startswith(("lamella.", "weakref")):
         raise NeedsSize(symbols(*sizes))
 
 

@@ -51,9 +51,8 @@ class SparseContraction(Contraction):
                 self.lines: code.integer("urem", n * 61, lines),
                 self.terms: code.integer("urem", n * 37 + code.integer("udiv", n, 16), self.depth),
             }
-            count.set(
-                code.apply("add", "int64", count.get(), code.value(self.sparse.cast("bool").cast("int64"), Cell(point)))
-            )
+            nonzero = code.value(self.sparse.cast("bool").cast("int64"), Cell(point))
+            count.set(code.apply("add", "int64", count.get(), nonzero))
         return self.number(count.get())
 
     def counter(self, start: int) -> Accumulator:
@@ -65,18 +64,16 @@ class SparseContraction(Contraction):
     def emit_sparse(self) -> None:
         code, dtype, lanes = self.code, self.dense.dtype, self.target.lanes(self.dense.dtype)
         whole = self.extent(self.across) // lanes
-        vectors = min(range(self.target.registers * 3 // 4, 5, -1), key=lambda count: whole % count)
+        # Wide enough to hide the latency of the sums, narrow enough to stay in cache, and leaving little over.
+        vectors = min(range(7 if lanes > 8 else 12, 4, -1), key=lambda count: whole % count)
         band = max(8 * CACHE_BYTES // self.likely(self.depth) // BLOCK, 8) * BLOCK  # bounds the lists
         self.lanes, self.width = lanes, vectors * lanes
         sizes = self.depth * self.width, BLOCK * self.width, band * self.depth + 1
         self.panel, self.results, self.values, self.places, self.starts = code.scratch(
             *((dtype, size) for size in sizes), ("int32", sizes[-1]), ("int64", band + 1)
         )
-        self.divided = (
-            self.across
-            if self.columns == self.across and self.chunks > 1 and whole >= vectors * self.chunks * 4
-            else None
-        )
+        wide = self.columns == self.across and whole >= 4 * vectors * self.chunks
+        self.divided = self.across if wide and self.chunks > 1 else None
         first: Size = 0
         last = self.kernel.axes[self.lines]
         if self.chunks > 1 and not self.divided:
