@@ -23,8 +23,6 @@ def seeded_on_device(request):
     device = request.config.getoption("--device")
     if device == "gpu" and request.node.get_closest_marker("cpu"):
         pytest.skip("about the CPU compiler")
-    if device == "cpu" and request.node.get_closest_marker("gpu"):
-        pytest.skip("needs --device gpu")
     with lamella.device(device):
         lamella.utils.set_random_seed(0)
         lamella.utils.clear_session()

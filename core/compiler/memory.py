@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from lamella.core.compiler.kernel import Buffer, Statement, buffers
-from lamella.core.compiler.stages import CACHE_BYTES, Step, stages_in
+from lamella.core.compiler.kernel import Buffer, Loop, Statement, buffers
+from lamella.core.compiler.stages import CACHE_BYTES, Stage, Step, stages_in
 from lamella.core.dims import Size, resolve
 
 LINE = 64
+LOOP_ROWS = 16
+"""A loop touches one step of its buffers at a time, and needs this many rows to fill register tiles."""
 
 
 @dataclass
@@ -64,16 +66,16 @@ class Planner:
         self.shared = lifetimes(
             [x for stage in stages_in([step]) for x in stage.statements + stage.divided] for step in steps
         )
-        self.tiled: dict[str, tuple[int, dict[Buffer, range]]] = {}
+        self.tiled: dict[str, tuple[Stage, dict[Buffer, range]]] = {}
         for stage in stages_in(steps):
             if stage.tile:
                 spans, private = lifetimes([x] for x in stage.statements), set(stage.private)
-                self.tiled[stage.tile] = stage.chunks, {x: span for x, span in spans.items() if x in private}
+                self.tiled[stage.tile] = stage, {x: span for x, span in spans.items() if x in private}
                 self.shared = {x: span for x, span in self.shared.items() if x not in private}
 
     def plan(self, sizes: Mapping[str, int]) -> Plan:
         offsets, threads_at = pack(self.shared, sizes)
-        tiles = {name: _tile_rows(name, chunks, spans, sizes) for name, (chunks, spans) in self.tiled.items()}
+        tiles = {name: _tile_rows(name, stage, spans, sizes) for name, (stage, spans) in self.tiled.items()}
         sizes = {**sizes, **tiles}
         workspace = max(
             (resolve(size, sizes | {"count": max(tiles.values(), default=0)}) for size in self.workspaces), default=0
@@ -85,8 +87,10 @@ class Planner:
         return Plan(offsets, tiles, threads_at, thread_bytes, threads_at + thread_bytes * self.threads)
 
 
-def _tile_rows(name: str, chunks: int, spans: Mapping[Buffer, range], sizes: Mapping[str, int]) -> int:
+def _tile_rows(name: str, stage: Stage, spans: Mapping[Buffer, range], sizes: Mapping[str, int]) -> int:
     """The rows in a tile: as many as stay in cache, evened out over a chunk."""
-    rows = max(-(-sizes["batch"] // chunks), 1)
-    footprint = pack(spans, {**sizes, name: rows})[1]
-    return -(-rows // max(-(-footprint // CACHE_BYTES), 1))
+    rows = max(-(-sizes["batch"] // stage.chunks), 1)
+    tiles = -(-pack(spans, {**sizes, name: rows})[1] // CACHE_BYTES)
+    if any(isinstance(statement, Loop) for statement in stage.statements):
+        tiles = min(tiles, -(-rows // LOOP_ROWS))
+    return -(-rows // max(tiles, 1))

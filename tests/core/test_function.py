@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import sys
 import types
 
 import numpy as np
@@ -191,3 +192,11 @@ def test_logits_cross_the_boundary():
 def test_long_sums_do_not_drift(run):
     x = np.full((3_000_000, 4), 0.1, "float32")
     assert_close(run(lambda x: (ops.mean(x[:, :3]), ops.mean(x, 0)[0], ops.mean(x)), x, batched=1), [0.1] * 3, 1e-6)
+
+
+def test_asking_for_a_device_that_is_not_there(monkeypatch):
+    with pytest.raises(ValueError, match="Unknown device 'tpu'"):
+        lamella.device("tpu")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(RuntimeError, match="CuPy cannot reach one"):
+        lamella.core.device.array_module.__wrapped__("gpu")
