@@ -76,7 +76,7 @@ def test_the_demo_runs_from_an_install_with_no_compiler(source, tmp_path):
         run("git", "clone", "--quiet", ROOT, "clone")
         run(programs / "python", "-m", "pip", "wheel", "--quiet", "--no-deps", "./clone")
     package = next(tmp_path.glob("*.whl")).as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
-    run(programs / "python", "-m", "pip", "install", "--quiet", "--only-binary=:all:", f"lamella[demo] @ {package}")
+    run(programs / "python", "-m", "pip", "install", "--quiet", "--only-binary=:all:", package, "mlxtend")
     shutil.copy(ROOT / "examples" / "maxout_digits.py", tmp_path)
     run(programs / "python", "maxout_digits.py", env=os.environ | {"PATH": str(programs)})
     assert list(tmp_path.glob("venv/**/lamella/py.typed"))
