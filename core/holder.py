@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from operator import itemgetter
 from typing import Any, ClassVar, TypeVar
 
 from lamella.core import ops
@@ -41,24 +40,28 @@ class Holder(Configurable):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, (Holder, Variable, SeedGenerator, *CONTAINERS)):
-            vars(self)["_filled"].setdefault(name, next(arrivals))
+            # When each attribute was first filled, by its name, and when each part came, by when it was made.
+            for key in name, *(vars(x)["_arrival"] for x in contents(value) if isinstance(x, Holder | Variable)):
+                vars(self)["_filled"].setdefault(key, next(arrivals))
         super().__setattr__(name, value)
 
     def _attributes(self) -> dict[str, Any]:
         """Those that have ever held a part or a container."""
         held = vars(self)
-        return {name: held[name] for name in held["_filled"] if name in held and name not in self._untracked}
+        return {name: value for name, value in held.items() if name in held["_filled"] and name not in self._untracked}
 
     def _parts(self, kind: type[T]) -> list[T]:
-        """In the order in which they arrived, as in Keras. One appended to a list later arrives when it is made."""
-        found: list[tuple[int, T]] = []
+        """In the order in which they arrived, as in Keras. One added to a container later arrives when it is made."""
+        filled = vars(self)["_filled"]
+        found: dict[Any, int] = {}
         for name, value in self._attributes().items():
-            arrival = vars(self)["_filled"][name]
+            item: Any
             for item in contents(value):
                 if isinstance(item, kind):
-                    arrival = max(arrival, getattr(item, "_arrival", 0))
-                    found.append((arrival, item))
-        return list(dict.fromkeys(item for _, item in sorted(found, key=itemgetter(0))))
+                    made = getattr(item, "_arrival", 0)
+                    arrival = filled.get(made, max(filled[name], made))
+                    found[item] = min(arrival, found.get(item, arrival))
+        return sorted(found, key=found.__getitem__)
 
     def _own_variables(self) -> list[Variable]:
         """In the order of weight files: those made trainable first."""
@@ -71,6 +74,7 @@ class Holder(Configurable):
         variable = Variable(initializer, shape, dtype, trainable, name or f"variable_{len(created)}")
         variable.path = f"{vars(self).get('name')}/{variable.name}"
         created.append(variable)
+        vars(self)["_filled"][variable._arrival] = next(arrivals)
         return variable
 
 

@@ -62,6 +62,7 @@ def _builds_once(build: Callable[..., None]) -> Callable[..., None]:
         self.built = True
         return None
 
+    wrapper.builds_once = True  # type: ignore[attr-defined]
     return wrapper
 
 
@@ -102,9 +103,9 @@ class Layer(Holder):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "build" in vars(cls):
+        if cls.build is not Layer.build and not hasattr(cls.build, "builds_once"):  # its own, or a mixin's
             cls.build = _builds_once(cls.build)  # type: ignore[method-assign]
-        if "compute_mask" in vars(cls) and "supports_masking" not in vars(cls):
+        if cls.compute_mask is not Layer.compute_mask and "supports_masking" not in vars(cls):
             cls.supports_masking = True
 
     def __post_init__(self) -> None:

@@ -72,10 +72,10 @@ class Data(NamedTuple):
     def extreme_rows(self, count: int) -> Array:
         """Whole batches of the rows likeliest to be refused.
 
-        They hold each array's least and greatest value, or its first NaN, and a target that is not a whole number.
+        They hold each array's least and greatest value, or its first NaN, and the oddest labels.
         """
         found = [(x, at) for x in tree.flatten(self) if x.size for at in (x.argmin(), x.argmax())]
-        found += [(y, _first_fraction(y)) for y in tree.flatten(self.y) if y.size and y.dtype.kind == "f"]
+        found += [(y, at) for y in tree.flatten(self.y) if y.size for at in _odd_labels(y)]
         rows = np.array([int(at) * len(x) // x.size for x, at in found] or [0], "int32")
         return np.resize(rows, math.ceil(len(rows) / count) * count)
 
@@ -109,13 +109,14 @@ class Data(NamedTuple):
         return self._replace(sample_weight=contiguous(weights))
 
 
-def _first_fraction(array: Array) -> int:
-    """Looks a block at a time, so that it stops early and needs little memory."""
-    for start in range(0, array.size, BLOCK):
-        block = array.ravel()[start : start + BLOCK]
+def _odd_labels(y: Array) -> list[Any]:
+    """The first fraction or else the runners-up to the extremes, which may be a class that the loss ignores."""
+    for start in range(0, y.size if y.dtype.kind == "f" else 0, BLOCK):  # most targets that are not labels stop here
+        block = y.ravel()[start : start + BLOCK]
         if (fractional := block.round() != block).any():
-            return start + int(fractional.argmax())
-    return 0
+            return [start + fractional.argmax()]
+    inner = y[(y > y.min()) & (y < y.max())]
+    return [(y == inner.min()).argmax(), (y == inner.max()).argmax()] if inner.size else []
 
 
 def _arrays(who: str, name: str, value: Any) -> Any:

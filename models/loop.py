@@ -107,6 +107,7 @@ def evaluate(model: Trainer, data: Data, batches: Batches, callbacks: CallbackLi
     vars(model)["stop_evaluating"] = False
     callbacks.call("on_test_begin", {})
     progress, function, logs = Progress(batches.steps, verbose), model._function("test"), {}
+    function.recheck(thoroughly=False)
 
     def step(count: int, rows: slice) -> Any:
         return function.steps(count, data.take(rows))
@@ -124,6 +125,7 @@ def predict(model: Trainer, x: Any, batches: Batches, callbacks: CallbackList, v
     vars(model)["stop_predicting"] = False
     callbacks.call("on_predict_begin", {})
     progress, function, parts = Progress(batches.steps, verbose), model._function("predict"), []
+    function.recheck(thoroughly=False)
 
     def step(count: int, rows: slice) -> Any:
         return function.steps(count, tree.map_structure(lambda array: array[rows], x))

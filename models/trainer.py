@@ -211,10 +211,11 @@ class Trainer(Layer):
 
     def _recheck(self) -> None:
         for function in vars(self).get("_functions", {}).values():
-            function.recheck()
+            function.recheck(thoroughly=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_functions"}
+        # The wiring goes first, from its inputs on, so that pickling a deep model needs no deep recursion.
+        return {"_wiring": None} | {name: value for name, value in vars(self).items() if name != "_functions"}
 
     # Many steps
 

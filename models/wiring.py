@@ -37,6 +37,9 @@ class Wiring:
             if count > 1:
                 raise ValueError(f"{who} has {count} layers named {name!r}, but expected each name once.\nRename them.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"calls": self.calls} | vars(self)
+
     def _origins(self, tensors: list[KerasTensor]) -> list[Call]:
         given = set(self.flat_inputs)
         return [x.origin for x in tensors if x.origin and x not in given]

@@ -14,7 +14,7 @@ import optree
 from lamella.core import tree
 from lamella.core.compiler.job import Sizes, one_step
 from lamella.core.compiler.program import Program, impurity
-from lamella.core.compiler.watch import Watch, is_library
+from lamella.core.compiler.watch import Watch, is_engine
 from lamella.core.convert import as_array, as_tensor
 from lamella.core.device import Array, array_module, contiguous, is_array, to_device
 from lamella.core.dims import Size, symbol
@@ -82,9 +82,9 @@ class Function:
         self._warned = False
         self._lock = threading.RLock()
 
-    def recheck(self) -> None:
-        """Traces again before the next run if users' code is involved, which may read anything."""
-        if self._watch and self._watch.sees_user_code:
+    def recheck(self, thoroughly: bool) -> None:
+        """Traces again before the next run if users' code reads unwatched data or, `thoroughly`, runs at all."""
+        if self._watch and (self._watch.sees_user_code if thoroughly else self._watch.misses_data):
             self._watch = None
 
     def steps(self, count: int, *args: Any) -> Any:
@@ -230,7 +230,7 @@ def _reason(error: NeedsValue) -> str:
     if isinstance(error, Untraceable):
         return str(error)
     frames = [
-        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if not is_library(f.f_globals.get("__name__"))
+        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if not is_engine(f.f_globals.get("__name__"))
     ]
     where = f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}" if frames else "it"
     return f"{where} needs a tensor's value, as `if`, `float()` and `.numpy()` do. Use `ops`, such as `ops.where`"

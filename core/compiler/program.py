@@ -10,7 +10,7 @@ import numpy as np
 
 from lamella.core import tree
 from lamella.core.compiler.job import Frame, Job, Sizes, one_step
-from lamella.core.compiler.watch import is_library
+from lamella.core.compiler.watch import is_engine
 from lamella.core.convert import as_tensor
 from lamella.core.device import Array, array_module
 from lamella.core.dims import resolve
@@ -112,7 +112,7 @@ def _drawing_line(run: Callable[[], object]) -> str:
 
     def follow(frame: FrameType, event: str, _: object) -> Any:
         module = frame.f_globals.get("__name__")
-        if is_library(module) or module in sys.stdlib_module_names or _generators() != before:
+        if is_engine(module) or module in sys.stdlib_module_names or _generators() != before:
             return None
         lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         return follow

@@ -44,7 +44,7 @@ def _plain(name: str) -> str:
 
 def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) -> dict[Variable, Array]:
     """Nothing, with a warning, if the state does not fit: the weights are still worth having."""
-    kind, fresh = str(group.attrs.get("kind", group.attrs.get("name", optimizer.name))), not optimizer.built
+    kind = str(group.attrs.get("kind", group.attrs.get("name", optimizer.name)))
     owners = _owners(model, optimizer, group)
     if _plain(kind) in (_plain(type(optimizer).__name__), _plain(optimizer.name)):
         kind += " for other weights or with other options"
@@ -53,7 +53,7 @@ def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) 
             with suppress(ShapeError):
                 values = read_arrays(optimizer, optimizer.variables_for(owners), group, where)
                 values = {x: np.zeros(x.shape, x.dtype) for x in optimizer.variables if x not in values} | values
-                if fresh and group.attrs.get("first_rate") != repr(optimizer.first_rate):
+                if group.attrs.get("first_rate") != repr(optimizer.first_rate):
                     values.pop(optimizer.learning_rate, None)  # the user has chosen a new one
                 return values
     if owners != []:

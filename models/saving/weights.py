@@ -1,6 +1,7 @@
 """Saving and loading `.weights.h5` files."""
 
 import os
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,8 +92,9 @@ def _read(model: Model, stored: dict[str, Any], path: Path) -> dict[Variable, Ar
     holders = layout(model)
     values: dict[Variable, Array] = {}
     for name, holder in holders.items():
-        if isinstance(holder, Layer) or (name in stored and not isinstance(holder, Optimizer)):
-            values |= read_arrays(holder, holder._own_variables(), stored.get(name, {}), f"{name!r} in {path}")
+        if not isinstance(holder, Optimizer):
+            with nullcontext() if isinstance(holder, Layer) else suppress(ShapeError):  # a metric may start afresh
+                values |= read_arrays(holder, holder._own_variables(), stored.get(name, {}), f"{name!r} in {path}")
     for name, group in stored.items():
         if name not in holders and not _is_training_state(name, group):
             raise ShapeError(

@@ -1,15 +1,20 @@
 """Compiled means the same as eager: state, staleness, sizes and the fall back."""
 
+import collections
 import dataclasses
+import logging
 import random
 import sys
 import types
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import stats
 
 import lamella
 from lamella import Variable, errors, jit, ops
+from lamella.core.compiler.watch import Watch
 from tests.helpers import assert_close, assert_same, floats
 
 FACTOR = 1.0
@@ -200,3 +205,33 @@ def test_asking_for_a_device_that_is_not_there(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(RuntimeError, match="CuPy cannot reach one"):
         lamella.core.device.array_module.__wrapped__("gpu")
+
+
+def test_libraries_are_not_walked_into():
+    log, table = logging.getLogger(__name__), pd.DataFrame({"w": [2.0]})
+
+    def function(x):
+        log.debug("tracing")
+        return x * table["w"].to_numpy() * float(stats.norm.cdf(0))
+
+    assert jit(function)(TWO).item() == 2
+    assert len(Watch(function)._silent) < 20
+
+
+def test_defaults_that_are_shadowed_and_other_containers_are_watched():
+    class Config:
+        factor = 1.0
+
+        def __getitem__(self, key):
+            return self.entries[key]
+
+    config, queue = Config(), collections.deque([1.0])
+    config.entries = {"k": 1.0}
+    fast = jit(lambda x: x * config.factor * config["k"] * queue[0])
+    results = [fast(ONE).item()]
+    config.factor = 2.0
+    results.append(fast(ONE).item())
+    config.entries["k"] = 3.0
+    results.append(fast(ONE).item())
+    queue[0] = 5.0
+    assert [*results, fast(ONE).item()] == [1, 2, 6, 30]

@@ -102,6 +102,20 @@ def test_a_class_attribute_replaces_a_parents_default():
     assert Rectified(2).activation is lamella.activations.relu
 
 
+def test_build_may_come_from_a_mixin():
+    class Weighted:
+        def build(self, shape):
+            self.w = self.add_weight(shape[-1:])
+
+    class Scale(Weighted, Layer):
+        def call(self, x):
+            return x * self.w
+
+    layer = Scale()
+    assert_same(layer(floats(2, 3)), layer(floats(2, 3)))
+    assert len(layer.weights) == 1
+
+
 def test_masks_pass_through_layers_and_nested_models(run):
     inner = Sequential([layers.Activation("relu"), layers.Dropout(0.5)])
     x = Input((None, 1))

@@ -46,7 +46,7 @@ def subclassed(framework):
             self.stack, self.middle, self.norms = [], L.Dense(3), []
             for _ in range(2):
                 self.stack.append(L.Dense(3))
-                self.norms.append(L.Dense(3, "tanh"))
+                self.norms.insert(0, L.Dense(3, "tanh"))
             self.gain = framework.Variable(1 + 0.1 * np.random.rand(2).astype("float32"))
             self.shift = self.add_weight(shape=(2,), initializer="random_normal")
 

@@ -55,7 +55,10 @@ def test_the_saved_rate_returns_unless_a_new_one_was_chosen(path):
     model = trained(Adam(0.5))
     model.optimizer.learning_rate = 0.25
     model.save_weights(path)
-    assert [float(resumed(path, Adam(rate)).optimizer.learning_rate) for rate in (0.5, 0.125)] == [0.25, 0.125]
+    for rate, expected in (0.5, 0.25), (0.125, 0.125):
+        model = resumed(path, Adam(rate))
+        model.load_weights(path)
+        assert float(model.optimizer.learning_rate) == expected
 
 
 def test_another_optimizers_state_is_left_out(path):

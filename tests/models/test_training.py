@@ -425,3 +425,46 @@ def test_one_target_for_each_weighted_time_step():
     model = Sequential([layers.Activation("linear")])
     model.compile(loss="mse", weighted_metrics=["mae"])
     assert model.evaluate([[[1.0], [3.0]]], [[0, 0]], sample_weight=[[0, 1]], verbose=0) == [4.5, 3]
+
+
+def test_only_a_real_change_to_this_model_traces_it_again():
+    model, other = Sequential([Input((1,)), Times(), layers.Dense(1)]), line(1)
+    model.compile("sgd", "mse")
+    shapes = []
+    for _ in range(4):
+        model.train_on_batch(floats(2, 1), floats(2))
+        model.predict_on_batch(floats(2, 1))
+        shapes.append(model.layers[0].last_shape)
+    assert shapes[-1] is shapes[-2]
+    model.train_on_batch(floats(2, 1), floats(2))
+    (program,) = model._function("train_once")._programs.values()
+    for step in range(3):
+        other.note, model.trainable = step, False
+        model.trainable = True
+        model.train_on_batch(floats(2, 1), floats(2))
+        shapes.append(program.job)
+    assert shapes[-1] is shapes[-2]
+
+
+def test_an_ignored_class_does_not_hide_a_bad_label():
+    model = classifier()
+    model.compile("sgd", lamella.losses.SparseCategoricalCrossentropy(ignore_class=255))
+    with pytest.raises(errors.OutOfRangeError, match="label 7"):
+        model.fit(X, spoiled(spoiled(Y, 5, 255), 150, 7), shuffle=False, verbose=0)
+    assert int(model.optimizer.iterations) == 0
+
+
+def test_a_deep_functional_model_can_be_copied():
+    x = y = Input((1,))
+    for _ in range(300):
+        y = layers.Activation("linear")(y + 1)
+    model = Model(x, y)
+    assert copy.deepcopy(model)([[0.0]]).item() == pickle.loads(pickle.dumps(model))([[0.0]]).item() == 300
+
+
+def test_predict_sees_a_change_inside_a_table():
+    table = pd.DataFrame({"w": [1.0]})
+    model = Sequential([layers.Activation(lambda x: x * table["w"].to_numpy())])
+    assert model.predict([[1.0]], verbose=0) == 1
+    table.loc[0, "w"] = 5.0
+    assert model.predict([[1.0]], verbose=0) == 5
