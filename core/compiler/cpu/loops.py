@@ -6,19 +6,13 @@ from collections.abc import Iterator
 
 from lamella.core.compiler.cpu.nest import Nest, Point
 from lamella.core.compiler.cpu.vectors import Accumulator, Cell, Value
-from lamella.core.compiler.kernel import Kernel, loads, stride
+from lamella.core.compiler.kernel import loads, stride
 from lamella.core.dims import Size, product
 from lamella.core.dtypes import is_float
 from lamella.core.scalar import Scalar, walk
 
 LIGHT = 12
 """Expressions of at most this many operations are worth unrolling."""
-
-
-def is_wide(kernel: Kernel, chunks: int) -> bool:
-    """Whether it maps a matrix with enough columns for each chunk to have whole cache lines of every row."""
-    shape = list(kernel.axes.values())
-    return not kernel.body and len(shape) == 2 and isinstance(shape[1], int) and shape[1] >= 64 * chunks
 
 
 def vector_cells(point: Point, axis: str, start: Size, length: int, lanes: int) -> list[Cell]:
@@ -38,7 +32,6 @@ class Loops(Nest):
         self.lanes = self.target.lanes(min(floats, default="float32"))
         candidates = [*reversed(kernel.independent), *reversed(kernel.reduced)]
         axis = min(candidates, key=self.cost, default=None)
-        self.by_columns = self.chunks > 1 and is_wide(kernel, self.chunks)
         short = list(kernel.axes.values())[-1] if len(kernel.axes) > 1 else None
         with self.checking(self.lanes):
             if axis is None:
@@ -68,9 +61,7 @@ class Loops(Nest):
 
     def others(self, blocked: dict[str, int]) -> Iterator[Point]:
         """Loops over the parallel axes but those that the caller covers, in blocks of the given sizes."""
-        # Columns go first, as in products, so that a thread updates the weights that it uses.
-        order = sorted(self.kernel.independent, key=lambda axis: not (axis in blocked and self.by_columns))
-        self.divide({axis: blocked.get(axis, 1) for axis in order})
+        self.divide({axis: blocked.get(axis, 1) for axis in self.kernel.independent})
         with self.loops({axis: size for axis, size in self.kernel.axes.items() if axis not in blocked}) as point:
             yield point
 
@@ -81,12 +72,8 @@ class Loops(Nest):
         # A long fold waits on its accumulator, so several run side by side.
         long = self.likely(product(self.kernel.reduced.values())) > 8
         vectors = (8 if self.kernel.factors else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
-        vectors = -(-self.code.line("float32") // self.lanes) if self.by_columns else vectors
         for point in self.others({axis: vectors * self.lanes}):
             for start, length in self.blocks(axis, [vectors * self.lanes, self.lanes]):
-                for x in self.kernel.reads if self.by_columns else ():  # the processor cannot foresee the next row
-                    if stride(x, axis) == 1 and not x.args:
-                        self.code.prefetch(x, {name: at + 1 for name, at in point.items()} | {axis: start})
                 self.compute(vector_cells(point, axis, start, length, self.lanes))
 
     def along_two(self, width: int) -> None:

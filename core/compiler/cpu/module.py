@@ -10,7 +10,7 @@ from functools import cache
 from lamella.core.compiler.cpu.builder import Builder
 from lamella.core.compiler.cpu.contraction import Contraction
 from lamella.core.compiler.cpu.functions import expand
-from lamella.core.compiler.cpu.loops import Loops, is_wide
+from lamella.core.compiler.cpu.loops import Loops
 from lamella.core.compiler.cpu.sparse import SparseContraction
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.threads import flushing_denormals
@@ -149,8 +149,8 @@ class Module:
         if key not in self._kernels:
             pointers = {buffer: f"%buffer{index}" for index, buffer in enumerate(generic.values())}
             code = Vectors(dict(pointers), set(buffers(kernel.writes)))
-            kernel = kernel if chunks > 1 and is_wide(kernel, chunks) else kernel.with_axes_merged()
-            arguments = code, kernel.changed(expand), self.target, {**self.sizes, "count": rows}, chunks
+            kernel = kernel.with_axes_merged().changed(expand)
+            arguments = code, kernel, self.target, {**self.sizes, "count": rows}, chunks
             next(nest for kind in (SparseContraction, Contraction, Loops) if (nest := kind(*arguments)).fits()).emit()
             self.workspaces += code.workspaces
             parameters = ["ptr %failed", *(f"ptr noalias {name}" for name in ("%workspace", *pointers.values()))]

@@ -66,7 +66,7 @@ class SparseContraction(Contraction):
         whole = self.extent(self.across) // lanes
         # Wide enough to hide the latency of the sums, narrow enough to stay in cache, and leaving little over.
         vectors = min(range(7 if lanes > 8 else 12, 4, -1), key=lambda count: whole % count)
-        band = max(8 * CACHE_BYTES // self.likely(self.depth) // BLOCK, 8) * BLOCK  # bounds the lists
+        band = max(CACHE_BYTES // 2 // self.likely(self.depth) // BLOCK, 4) * BLOCK  # bounds the lists
         self.lanes, self.width = lanes, vectors * lanes
         sizes = self.depth * self.width, BLOCK * self.width, band * self.depth + 1
         self.panel, self.results, self.values, self.places, self.starts = code.scratch(
