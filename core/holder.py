@@ -45,6 +45,11 @@ class Holder(Configurable):
                 vars(self)["_filled"].setdefault(key, next(arrivals))
         super().__setattr__(name, value)
 
+    def _forget(self, part: Holder) -> None:
+        """For a part that was taken out: if it is attached again, it arrives anew."""
+        if part not in self._parts(Holder):
+            vars(self)["_filled"].pop(vars(part)["_arrival"], None)
+
     def _attributes(self) -> dict[str, Any]:
         """Those that have ever held a part or a container."""
         held = vars(self)

@@ -35,6 +35,7 @@ class Sequential(Model):
     def pop(self) -> Layer:
         """Removes the last layer, and returns it."""
         *self._layers, last = self._layers
+        self._forget(last)
         self._tensors = self._tensors[: len(self._layers) + 1]
         self._connect()
         return last

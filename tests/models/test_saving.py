@@ -183,3 +183,15 @@ def test_loading_a_file_from_before_training_resets_the_optimizer(path):
     model.save_weights(path)
     trained(model.optimizer, model).load_weights(path)
     assert [bool(variable.numpy().any()) for variable in model.optimizer.variables] == [False, True, False, False]
+
+
+def test_layers_popped_and_added_again_are_saved_in_their_new_order(path):
+    first, second = layers.Dense(2, "tanh"), layers.Dense(2)
+    model = Sequential([Input((2,)), first, second])
+    for layer in model.pop(), model.pop():
+        model.add(layer)
+    assert model.layers == [second, first]
+    model.save_weights(path)
+    twin = Sequential([Input((2,)), layers.Dense(2), layers.Dense(2, "tanh")])
+    twin.load_weights(path)
+    assert_same(twin([[1.0, 2.0]]), model([[1.0, 2.0]]))
