@@ -16,6 +16,8 @@ Array: TypeAlias = Any
 ArrayModule: TypeAlias = Any
 """`numpy` or `cupy`."""
 
+CACHE_LINE = 64
+
 
 @cache
 def array_module(name: str) -> ArrayModule:
@@ -69,5 +71,5 @@ def allocate(shape: tuple[int, ...], dtype: str) -> Array:
     if current.device != "cpu":
         return array_module(current.device).empty(shape, dtype)
     size = np.dtype(dtype).itemsize * int(np.prod(shape))
-    raw = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, raw, offset=-raw.ctypes.data % 64)
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, offset=-raw.ctypes.data % CACHE_LINE)

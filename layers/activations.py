@@ -36,9 +36,8 @@ def mish(x: TensorLike) -> Any:
 _registry = Registry("activation")
 for _function in linear, relu, gelu, exponential, mish:
     _registry.add(_function)
-for (
-    _name
-) in "elu hard_sigmoid leaky_relu log_softmax relu6 selu sigmoid silu softmax softplus softsign swish tanh".split():
+_FROM_OPS = "elu hard_sigmoid leaky_relu log_softmax relu6 selu sigmoid silu softmax softplus softsign swish tanh"
+for _name in _FROM_OPS.split():
     _registry.add(getattr(ops, _name), _name)
 
 

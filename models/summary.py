@@ -45,9 +45,10 @@ def _rows(model: Model, expand_nested: bool, depth: int = 0) -> Iterator[dict[st
 
 def summarize(model: Model, width: int | None, expand_nested: bool, show_trainable: bool) -> str:
     headers = ["Layer (type)", "Output Shape", "Param #"]
-    headers += ["Connected to"] * (model._wiring is not None and not isinstance(model, Sequential)) + [
-        "Trainable"
-    ] * show_trainable
+    if model._wiring and not isinstance(model, Sequential):
+        headers.append("Connected to")
+    if show_trainable:
+        headers.append("Trainable")
     lines = box.HEAVY_HEAD if "utf" in (getattr(sys.stdout, "encoding", None) or "utf").lower() else box.ASCII
     table = Table(
         *(Column(name, justify="right" if name == "Param #" else "left", overflow="fold") for name in headers),

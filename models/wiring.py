@@ -80,8 +80,9 @@ class Wiring:
         values = dict(zip(self.flat_inputs, self.checked(inputs, mask), strict=True))
         for call in self.calls:
             results = tree.flatten(call.run(values.__getitem__))
-            made = zip(tree.flatten(call.outputs), results, strict=True)
-            values = {x: y for x, y in made if isinstance(x, KerasTensor)} | values
+            for output, result in zip(tree.flatten(call.outputs), results, strict=True):
+                if isinstance(output, KerasTensor):
+                    values.setdefault(output, result)  # one that is also an input keeps the value given
         return tree.map_structure(values.__getitem__, self.outputs)
 
     def checked(self, inputs: Any, mask: Any = None) -> list[Any]:

@@ -76,7 +76,6 @@ class Optimizer(Holder):
         self.iterations = self._create(0, (), "int64", False, "iteration")
         self.first_rate = None if callable(self.learning_rate) else float(self.learning_rate)
         self._slots: dict[Variable, dict[str, Variable]] = {}
-        self._trainable_variables: list[Variable] = []
         self._undecayed: tuple[set[Variable], list[str]] = set(), []
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -109,7 +108,6 @@ class Optimizer(Holder):
         """Creates the slots of any of the variables that have none yet."""
         for variable in variables:
             if variable not in self._slots:
-                self._trainable_variables.append(variable)
                 self._slots[variable] = {
                     name: self._create(
                         ops.zeros, variable.shape, variable.dtype, False, f"{variable.path.replace('/', '_')}_{name}"
@@ -127,9 +125,6 @@ class Optimizer(Holder):
         rate = [self.learning_rate] if isinstance(self.learning_rate, Variable) else []
         slots = [self._slots[weight][name] for group in self.slot_groups() for weight in weights for name in group]
         return [self.iterations, *rate, *slots]
-
-    def _own_variables(self) -> list[Variable]:
-        return self.variables
 
     def set_weights(self, weights: Sequence[TensorLike]) -> None:
         assign_all(self, self.variables, weights)
@@ -152,7 +147,7 @@ class Optimizer(Holder):
 
     def apply(self, grads: Sequence[TensorLike], trainable_variables: Sequence[Variable] | None = None) -> None:
         """Takes one step. Variables whose gradient is None stay as they are; if any is not finite, all do."""
-        variables = self._trainable_variables if trainable_variables is None else list(trainable_variables)
+        variables = list(self._slots if trainable_variables is None else trainable_variables)
         gradients = self._checked(grads, variables)
         self.build(variables)
         schedule = self.learning_rate

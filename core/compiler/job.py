@@ -43,9 +43,8 @@ class Job:
 
 def one_step(arguments: list[Array], streamed: int, step: int, steps: int) -> list[Array]:
     """The arguments of one step, of which the first `streamed` hold a batch for each."""
-    return [x[step * len(x) // steps : (step + 1) * len(x) // steps] for x in arguments[:streamed]] + arguments[
-        streamed:
-    ]
+    batches = [x[step * len(x) // steps : (step + 1) * len(x) // steps] for x in arguments[:streamed]]
+    return batches + arguments[streamed:]
 
 
 class Frame(Protocol):

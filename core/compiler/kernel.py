@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from lamella.core.device import CACHE_LINE
 from lamella.core.dims import BATCH, Shape, Size, coefficient, divide_exactly, dot, product, resolve, substitute, symbol
 from lamella.core.dtypes import ITEMSIZE, is_float
 from lamella.core.primitives import ADD, LONG_SUM, Elementwise
@@ -92,6 +93,11 @@ class Place(NamedTuple):
 
     def at(self, index: Shape) -> Scalar:
         return load(self.buffer, self.offset + dot(index, self.strides))
+
+
+def whole_lines(size: Any) -> Any:
+    """A size, run-time or not, rounded up to a multiple of the bytes in a cache line."""
+    return (size + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
 
 
 def dense_strides(shape: Shape) -> Shape:

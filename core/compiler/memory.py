@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from lamella.core.compiler.kernel import Buffer, Loop, Statement, buffers
+from lamella.core.compiler.kernel import Buffer, Loop, Statement, buffers, whole_lines
 from lamella.core.compiler.stages import CACHE_BYTES, Stage, Step, stages_in
 from lamella.core.dims import Size, resolve
 
-LINE = 64
 LOOP_ROWS = 16
 """A loop touches one step of its buffers at a time, and needs this many rows to fill register tiles."""
 
@@ -44,7 +43,7 @@ def pack(spans: Mapping[Buffer, range], sizes: Mapping[str, int], start: int = 0
     end = start
     for buffer, span in spans.items():
         alive = sorted(block for block in alive if block[2] > span.start)
-        length, at = _in_lines(resolve(buffer.bytes, sizes)), start
+        length, at = whole_lines(resolve(buffer.bytes, sizes)), start
         for begins, ends, _ in alive:
             if begins - at >= length:
                 break
@@ -52,10 +51,6 @@ def pack(spans: Mapping[Buffer, range], sizes: Mapping[str, int], start: int = 0
         offsets[buffer], end = at, max(end, at + length)
         alive.append((at, at + length, span.stop))
     return offsets, end
-
-
-def _in_lines(size: int) -> int:
-    return -(-size // LINE) * LINE
 
 
 class Planner:
@@ -80,7 +75,7 @@ class Planner:
         workspace = max(
             (resolve(size, sizes | {"count": max(tiles.values(), default=0)}) for size in self.workspaces), default=0
         )
-        thread_bytes = workspace = _in_lines(workspace)
+        thread_bytes = workspace = whole_lines(workspace)
         for _, spans in self.tiled.values():
             private, end = pack(spans, sizes, workspace)
             offsets, thread_bytes = offsets | private, max(thread_bytes, end)

@@ -73,9 +73,8 @@ class Segmented:
         ) -> tuple[int, list[Array]]:
             done: list[list[Array]] = []
             for number in range(steps):
-                if (
-                    results := step(one_step(arguments, self.job.streamed, number, steps), state, sizes, commit)
-                ) is None:
+                results = step(one_step(arguments, self.job.streamed, number, steps), state, sizes, commit)
+                if results is None:
                     break
                 done.append(results)
             return len(done), [array_module(current.device).stack(column) for column in zip(*done, strict=True)]

@@ -27,6 +27,7 @@ from lamella.core.compiler.kernel import (
     moved,
     reduced,
     stride,
+    whole_lines,
 )
 from lamella.core.dims import Size, product, resolve, symbol
 from lamella.core.dtypes import ITEMSIZE
@@ -149,7 +150,7 @@ class _Scheduler:
         assert kernel.body
         shape, index = tuple(kernel.axes.values()), tuple(map(symbol, kernel.axes))
         result, strides = reduced(kernel.body.dtype), dense_strides(shape)
-        apart = (product(shape) + 63) // 64 * 64  # no two chunks write to one cache line
+        apart = whole_lines(product(shape))  # no two chunks write to one cache line
         sums = Buffer(result.dtype, apart * self.row_chunks)
         own = Place(sums, strides, CHUNK * apart).at(index)
         each = Place(sums, strides, symbol("k0") * apart).at(index)

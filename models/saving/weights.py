@@ -42,11 +42,12 @@ def save_weights(model: Model, filepath: str | os.PathLike[str], overwrite: bool
             for name, holder in layout(model).items():
                 group = root.create_group(name)
                 group.attrs["name"] = getattr(holder, "name", "")
-                variables = holder._own_variables()
                 if not isinstance(holder, Layer):
                     group.attrs["kind"] = type(holder).__name__
                 if isinstance(holder, Optimizer):
                     variables = describe_optimizer(model, holder, group)
+                else:
+                    variables = holder._own_variables()
                 for index, variable in enumerate(variables):
                     group[str(index)] = to_host(variable.storage())
         seal(file)

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from lamella.core.compiler.cpu.builder import Builder
-from lamella.core.compiler.kernel import Buffer, offset_of, stride
+from lamella.core.compiler.kernel import Buffer, offset_of, stride, whole_lines
+from lamella.core.device import CACHE_LINE
 from lamella.core.dims import Size, substitute
 from lamella.core.dtypes import ITEMSIZE, is_float
 from lamella.core.scalar import Scalar
@@ -105,7 +106,7 @@ class Vectors(Builder):
         buffers, end = [Buffer(*array) for array in arrays], cast(Size, 0)
         for buffer in buffers:
             self.pointers[buffer] = self.pointer("i8", "%workspace", end)
-            end += (buffer.bytes + 63) // 64 * 64
+            end += whole_lines(buffer.bytes)
         self.written.update(buffers)
         self.workspaces.append(end)
         return buffers
@@ -224,7 +225,7 @@ class Vectors(Builder):
 
     def line(self, dtype: str) -> int:
         """Elements in a cache line."""
-        return 64 // ITEMSIZE[dtype]
+        return CACHE_LINE // ITEMSIZE[dtype]
 
     def prefetch(self, x: Scalar, point: dict[str, Size]) -> None:
         """Starts fetching the cache line of an element, which need not exist."""
