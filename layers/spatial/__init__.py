@@ -1,0 +1,3 @@
+"""Layers that slide over space or time: convolution, pooling and padding."""
+
+__all__: list[str] = []
