@@ -1,6 +1,6 @@
 """Optimizers."""
 
 from lamella.optim.optimizer import Optimizer, get
-from lamella.optim.rules import SGD, Adam, AdamW, RMSprop
+from lamella.optim.rules import SGD, Adam, Adamax, AdamW, RMSprop
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "get"]
+__all__ = ["SGD", "Adam", "AdamW", "Adamax", "Optimizer", "RMSprop", "get"]

@@ -14,6 +14,11 @@ def _require_fractions(optimizer: Optimizer, *names: str) -> None:
         require(0 <= value <= 1, optimizer, name, value, "a number from 0 to 1")
 
 
+def _require_betas(optimizer: "Adam | Adamax") -> None:
+    for name, beta in ("beta_1", optimizer.beta_1), ("beta_2", optimizer.beta_2):
+        require(0 <= beta < 1, optimizer, name, beta, "a number from 0 up to, and not including, 1")
+
+
 @registry.add
 class SGD(Optimizer):
     """`velocity = momentum * velocity - rate * gradient`, which is added to the weight."""
@@ -77,8 +82,7 @@ class Adam(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, beta in ("beta_1", self.beta_1), ("beta_2", self.beta_2):
-            require(0 <= beta < 1, self, name, beta, "a number from 0 up to, and not including, 1")
+        _require_betas(self)
 
     def slot_groups(self) -> list[tuple[str, ...]]:
         return [("momentum", "velocity"), *[("velocity_hat",)] * self.amsgrad]
@@ -104,3 +108,25 @@ class AdamW(Adam):
     beta_2: float = 0.999
     epsilon: float = 1e-7
     amsgrad: bool = False
+
+
+@registry.add
+class Adamax(Optimizer):
+    """Steps by the gradient's running mean over the fading maximum of its size (Kingma and Ba, 2015)."""
+
+    learning_rate: Any = 0.001
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_betas(self)
+
+    def slot_groups(self) -> list[tuple[str, ...]]:
+        return [("momentum", "norm")]
+
+    def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
+        mean = slots["momentum"] + (gradient - slots["momentum"]) * (1 - self.beta_1)
+        peak = ops.maximum(self.beta_2 * slots["norm"], ops.abs(gradient))
+        return rate * mean / ((1 - self.beta_1**step) * (peak + self.epsilon)), {"momentum": mean, "norm": peak}

@@ -15,6 +15,8 @@ SETTINGS = [
     ("Adam", {"learning_rate": 0.02, "amsgrad": True, "beta_2": 0.9, "global_clipnorm": 0.1}),
     ("AdamW", {}),
     ("AdamW", {"learning_rate": 0.01, "weight_decay": 0.5}),
+    ("Adamax", {}),
+    ("Adamax", {"learning_rate": 0.01, "beta_1": 0.5, "beta_2": 0.8, "epsilon": 1e-3, "global_clipnorm": 0.1}),
 ]
 
 
@@ -72,6 +74,7 @@ def test_config_and_names():
         (lambda: optimizers.Adam(lr=0.1), "Adam: Unknown argument 'lr'"),
         (lambda: optimizers.Adam(-1), "learning_rate=-1"),
         (lambda: optimizers.Adam(beta_1=1), "beta_1=1"),
+        (lambda: optimizers.Adamax(beta_2=-0.1), "beta_2=-0.1"),
         (lambda: optimizers.SGD(clipnorm=1, clipvalue=1), "one positive limit"),
         (lambda: optimizers.SGD().apply([None], [Variable(1.0)]), "no gradient for any"),
         (lambda: optimizers.SGD().apply([[1.0]], [Variable(1.0)]), r"gradient of shape \(1,\)"),
