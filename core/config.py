@@ -24,6 +24,8 @@ class Configurable:
     """
 
     _parameters: ClassVar[dict[str, Parameter]] = {}
+    _follows: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """For a new field that does not come last among the arguments: its name, and the one that it follows."""
 
     def __init_subclass__(cls) -> None:
         declared = inspect.get_annotations(cls)
@@ -43,6 +45,10 @@ class Configurable:
         if own:
             inherited = cls._parameters
             cls._parameters = {name: p for name, p in inherited.items() if name not in own} | own
+            for name, previous in vars(cls).get("_follows", ()):
+                order = [key for key in cls._parameters if key != name]
+                order.insert(order.index(previous) + 1, name)
+                cls._parameters = {key: cls._parameters[key] for key in order}
             cls.__init__ = _constructor(cls, own, inherited)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

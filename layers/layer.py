@@ -167,10 +167,10 @@ class Layer(Holder):
     add_variable = add_weight
     compute_dtype = variable_dtype = property(lambda self: self.dtype)
 
-    def _add_named(self, name: str, shape: Sequence[int]) -> Variable:
+    def _add_named(self, name: str, /, shape: Sequence[int], **overrides: Any) -> Variable:
         """A weight that follows the fields `{name}_initializer`, `{name}_regularizer` and `{name}_constraint`."""
         options = {kind: getattr(self, f"{name}_{kind}") for kind in ("initializer", "regularizer", "constraint")}
-        return self.add_weight(shape, name=name, **options)
+        return self.add_weight(shape, **({"name": name} | options | overrides))
 
     def add_loss(self, loss: TensorLike) -> None:
         """Inside `call`: adds a term to the model's loss."""

@@ -1,3 +1,24 @@
-"""Layers that carry a state through a sequence, and their cells."""
+"""Layers for sequences: those that carry a state through one, their cells, and those that make masks."""
 
-__all__: list[str] = []
+from lamella.layers.recurrent.cells import GRUCell, LSTMCell, SimpleRNNCell
+from lamella.layers.recurrent.embedding import Embedding, Masking
+from lamella.layers.recurrent.rnn import RNN
+from lamella.layers.recurrent.shorthands import GRU, LSTM, SimpleRNN
+from lamella.layers.recurrent.stacks import MultiRNNCell, StackedRNNCells
+from lamella.layers.recurrent.wrappers import Bidirectional, TimeDistributed
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Bidirectional",
+    "Embedding",
+    "GRUCell",
+    "LSTMCell",
+    "Masking",
+    "MultiRNNCell",
+    "SimpleRNN",
+    "SimpleRNNCell",
+    "StackedRNNCells",
+    "TimeDistributed",
+]

@@ -1,0 +1,208 @@
+"""The three classic cells, and the dropout masks that they keep for a whole sequence."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar, TypeAlias
+
+from lamella.core import ops, random
+from lamella.core.dims import Size, same, static
+from lamella.core.errors import ShapeError, require
+from lamella.core.tensor import Tensor
+from lamella.layers.activations import ActivationLike
+from lamella.layers.constraints import ConstraintLike
+from lamella.layers.initializers import InitializerLike
+from lamella.layers.layer import Layer
+from lamella.layers.recurrent.protocol import fitted_state, listed
+from lamella.layers.regularizers import RegularizerLike
+
+Masks: TypeAlias = list[Tensor]
+"""Dropout's factors for a product: none, one for all gates, or one for each."""
+
+_held: ContextVar[dict[Layer, tuple[Masks, Masks]]] = ContextVar("dropout masks")
+
+
+class Cell(Layer):
+    """A kernel, a recurrent kernel and a bias, each `gates * units` wide. Subclasses give the formula in `step`."""
+
+    units: int
+    activation: ActivationLike = "tanh"
+    use_bias: bool = True
+    kernel_initializer: InitializerLike = "glorot_uniform"
+    recurrent_initializer: InitializerLike = "orthogonal"
+    bias_initializer: InitializerLike = "zeros"
+    kernel_regularizer: RegularizerLike = None
+    recurrent_regularizer: RegularizerLike = None
+    bias_regularizer: RegularizerLike = None
+    kernel_constraint: ConstraintLike = None
+    recurrent_constraint: ConstraintLike = None
+    bias_constraint: ConstraintLike = None
+    dropout: float = 0.0
+    recurrent_dropout: float = 0.0
+    seed: int | None = None
+
+    gates: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(hasattr(self.units, "__index__") and self.units > 0, self, "units", self.units, "a positive integer")
+        for name, rate in ("dropout", self.dropout), ("recurrent_dropout", self.recurrent_dropout):
+            require(hasattr(rate, "__float__") and 0 <= rate < 1, self, name, rate, "a number from 0 to below 1")
+        version = getattr(self, "implementation", 2)
+        require(version in (1, 2), self, "implementation", version, "1 or 2")
+        self.seed_generator = random.SeedGenerator(self.seed)
+        self.output_size = self.units
+        self.state_size: Any = self.units
+
+    def build(self, input_shape: Any) -> None:
+        if len(input_shape) != 2 or not hasattr(input_shape[1], "__index__"):
+            raise ShapeError(
+                f"{self} got steps of shape {input_shape}, but expected (batch, features) with a known number of "
+                "features.\nReshape the sequences to (batch, time, features)."
+            )
+        width = self.gates * self.units
+        self.kernel = self._add_named("kernel", (input_shape[1], width))
+        self.recurrent_kernel = self._add_named("recurrent", (self.units, width), name="recurrent_kernel")
+        self.bias = self._add_bias(width) if self.use_bias else None
+
+    def _add_bias(self, width: int) -> Any:
+        return self._add_named("bias", (width,))
+
+    def get_initial_state(self, batch_size: Any = None) -> list[Tensor]:
+        return [ops.zeros((batch_size, size), self.dtype) for size in listed(self.state_size)]
+
+    def draw_masks(self, rows: Size) -> tuple[Masks, Masks]:
+        """For the input and for the state. As in Keras, recurrent dropout gives each gate masks of its own."""
+        count = self.gates if self.recurrent_dropout or getattr(self, "implementation", 2) == 1 else 1
+
+        def draw(rate: float, width: Size) -> Masks:
+            ones = ops.ones((rows, width), self.dtype)
+            return [random.dropout(ones, rate, seed=self.seed_generator) for _ in range(count if rate else 0)]
+
+        return draw(self.dropout, self.kernel.shape[0]), draw(self.recurrent_dropout, self.units)
+
+    def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+        features = self.kernel.shape[0]
+        if inputs.ndim != 2 or not same(inputs.shape[1], features):
+            raise ShapeError(
+                f"{self} got steps of shape {static(inputs.shape)}, but expected (batch, {features}), the shape it "
+                f"was built for.\nPass {features} features, or create a second layer for this input."
+            )
+        before = fitted_state(self, states, Cell.get_initial_state(self, inputs.shape[0]))
+        masks = (_held.get({}).get(self) or self.draw_masks(inputs.shape[0])) if training else ([], [])
+        after = self.step(inputs, before, *masks)
+        return after[0], after if isinstance(states, list | tuple) else after[0]
+
+    def step(self, x: Tensor, states: list[Tensor], x_masks: Masks, h_masks: Masks) -> list[Tensor]:
+        """The new states, of which the first is the output."""
+        raise NotImplementedError
+
+
+@contextmanager
+def holding_masks(cells: Iterable[Cell], rows: Size) -> Iterator[None]:
+    """Draws each cell's dropout masks once, for all the steps that this thread takes in the block."""
+    token = _held.set({cell: cell.draw_masks(rows) for cell in cells})
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
+def _dot(x: Tensor, kernel: Any, masks: Masks) -> Any:
+    """`x @ kernel`, where each block of columns sees `x` through its mask."""
+    if len(masks) < 2:
+        return (x * masks[0] if masks else x) @ kernel
+    blocks = ops.split(kernel, len(masks), axis=1)
+    return ops.concatenate([(x * mask) @ block for mask, block in zip(masks, blocks, strict=True)], axis=1)
+
+
+def _plus(x: Any, bias: Any) -> Any:
+    return x if bias is None else x + bias
+
+
+class SimpleRNNCell(Cell):
+    """One step of `h = activation(x @ kernel + h @ recurrent_kernel + bias)`.
+
+    Args:
+        dropout: The share of input features that training drops, the same at every step of a sequence.
+        recurrent_dropout: Likewise for `h`.
+    """
+
+    def step(self, x: Tensor, states: list[Tensor], x_masks: Masks, h_masks: Masks) -> list[Tensor]:
+        scores = _dot(x, self.kernel, x_masks) + _dot(states[0], self.recurrent_kernel, h_masks)
+        return [self.activation(_plus(scores, self.bias))]
+
+
+class LSTMCell(Cell):
+    """One step of a long short-term memory (Hochreiter and Schmidhuber, 1997), whose states are `[h, c]`.
+
+    Args:
+        recurrent_activation: That of the gates.
+        unit_forget_bias: Starts the forget gate's bias at 1.
+        implementation: With 1, each gate has its own input dropout mask.
+
+    >>> output, (h, c) = LSTMCell(4)(ops.ones((2, 3)), [ops.zeros((2, 4)), ops.zeros((2, 4))])
+    >>> output.shape
+    (2, 4)
+    """
+
+    recurrent_activation: ActivationLike = "sigmoid"
+    unit_forget_bias: bool = True
+    _: KW_ONLY
+    implementation: int = 2
+
+    gates = 4
+    _follows = (("recurrent_activation", "activation"), ("unit_forget_bias", "bias_initializer"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.state_size = [self.units, self.units]
+
+    def _add_bias(self, width: int) -> Any:
+        def open_forget_gate(shape: Any, dtype: Any) -> Tensor:
+            before, after = (self.bias_initializer((gates * self.units,), dtype=dtype) for gates in (1, 2))
+            return ops.concatenate([before, ops.ones(self.units, dtype), after])
+
+        initializer = open_forget_gate if self.unit_forget_bias else self.bias_initializer
+        return self._add_named("bias", (width,), initializer=initializer)
+
+    def step(self, x: Tensor, states: list[Tensor], x_masks: Masks, h_masks: Masks) -> list[Tensor]:
+        (h, c), gate = states, self.recurrent_activation
+        scores = _dot(x, self.kernel, x_masks) + _dot(h, self.recurrent_kernel, h_masks)
+        i, f, g, o = ops.split(_plus(scores, self.bias), 4, axis=1)
+        c = gate(f) * c + gate(i) * self.activation(g)
+        return [gate(o) * self.activation(c), c]
+
+
+class GRUCell(Cell):
+    """One step of a gated recurrent unit (Cho et al., 2014).
+
+    Args:
+        reset_after: Applies the reset gate after the recurrent product, which then has a bias of its own.
+    """
+
+    recurrent_activation: ActivationLike = "sigmoid"
+    reset_after: bool = True
+    _: KW_ONLY
+    implementation: int = 2
+
+    gates = 3
+    _follows = (("recurrent_activation", "activation"), ("reset_after", "recurrent_dropout"))
+
+    def _add_bias(self, width: int) -> Any:
+        return self._add_named("bias", (2, width) if self.reset_after else (width,))
+
+    def step(self, x: Tensor, states: list[Tensor], x_masks: Masks, h_masks: Masks) -> list[Tensor]:
+        (h,), gate = states, self.recurrent_activation
+        x_bias, h_bias = (self.bias[0], self.bias[1]) if self.reset_after and self.use_bias else (self.bias, None)
+        x_z, x_r, x_g = ops.split(_plus(_dot(x, self.kernel, x_masks), x_bias), 3, axis=1)
+        if self.reset_after:
+            h_z, h_r, h_g = ops.split(_plus(_dot(h, self.recurrent_kernel, h_masks), h_bias), 3, axis=1)
+            h_g = gate(x_r + h_r) * h_g
+        else:
+            for_gates, for_candidate = ops.split(self.recurrent_kernel, [2 * self.units], axis=1)
+            h_z, h_r = ops.split(_dot(h, for_gates, h_masks[:2]), 2, axis=1)
+            h_g = _dot(gate(x_r + h_r) * h, for_candidate, h_masks[2:])
+        z = gate(x_z + h_z)
+        return [z * h + (1 - z) * self.activation(x_g + h_g)]
