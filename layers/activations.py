@@ -33,8 +33,13 @@ def mish(x: TensorLike) -> Any:
     return ops.multiply(x, ops.tanh(ops.softplus(x)))
 
 
+def saturating_sigmoid(x: TensorLike) -> Any:
+    """`clip(1.2 * sigmoid(x) - 0.1, 0, 1)`: a gate that can be wholly open or shut (Kaiser and Sutskever, 2016)."""
+    return ops.clip(1.2 * ops.sigmoid(x) - 0.1, 0, 1)
+
+
 _registry = Registry("activation")
-for _function in linear, relu, gelu, exponential, mish:
+for _function in linear, relu, gelu, exponential, mish, saturating_sigmoid:
     _registry.add(_function)
 _FROM_OPS = "elu hard_sigmoid leaky_relu log_softmax relu6 selu sigmoid silu softmax softplus softsign swish tanh"
 for _name in _FROM_OPS.split():
