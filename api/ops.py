@@ -8,17 +8,19 @@ from lamella.core.ops.arithmetic import (
     negative, not_equal, power, reciprocal, round, rsqrt, sign, sin, sqrt, square, stop_gradient, subtract, tanh,
     true_divide, where,
 )
+from lamella.core.ops.convolution import conv, conv_transpose, depthwise_conv, separable_conv
 from lamella.core.ops.creation import (
     arange, array, convert_to_numpy, convert_to_tensor, eye, full, full_like, is_tensor, ones, ones_like, zeros,
     zeros_like,
 )
-from lamella.core.ops.indexing import flip, get_item, pad, slice, take, take_along_axis
+from lamella.core.ops.indexing import flip, get_item, pad, set_diag, slice, take, take_along_axis
 from lamella.core.ops.loops import scan
 from lamella.core.ops.nn import (
     elu, gelu, hard_sigmoid, leaky_relu, log_softmax, maxout, one_hot, relu, relu6, selu, sigmoid, silu, softmax,
     softplus, softsign, swish,
 )
-from lamella.core.ops.products import conv, dot, matmul, outer, tensordot
+from lamella.core.ops.pooling import average_pool, max_pool
+from lamella.core.ops.products import dot, matmul, outer, tensordot
 from lamella.core.ops.reductions import (
     all, amax, amin, any, argmax, argmin, argsort, cumsum, logsumexp, max, mean, min, prod, sort, std, sum, var,
 )
@@ -29,15 +31,16 @@ from lamella.core.ops.shapes import (
 
 __all__ = [
     "abs", "absolute", "add", "all", "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "array",
-    "bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor", "broadcast_to", "cast", "ceil", "clip", "concatenate",
-    "conv", "convert_to_numpy", "convert_to_tensor", "cos", "cumsum", "custom_gradient", "divide", "divide_no_nan",
-    "dot", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flip", "floor", "floor_divide", "full",
-    "full_like", "gelu", "get_item", "greater", "greater_equal", "hard_sigmoid", "is_tensor", "isfinite", "isinf",
-    "isnan", "leaky_relu", "less", "less_equal", "log", "log1p", "log_softmax", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "matmul", "max", "maximum", "maxout", "mean", "min", "minimum", "mod",
-    "moveaxis", "multiply", "ndim", "negative", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "power",
-    "prod", "ravel", "reciprocal", "relu", "relu6", "reshape", "round", "rsqrt", "scan", "selu", "shape", "sigmoid",
-    "sign", "silu", "sin", "size", "slice", "softmax", "softplus", "softsign", "sort", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "swish", "take", "take_along_axis",
-    "tanh", "tensordot", "tile", "transpose", "true_divide", "unstack", "var", "where", "zeros", "zeros_like",
+    "average_pool", "bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor", "broadcast_to", "cast", "ceil",
+    "clip", "concatenate", "conv", "conv_transpose", "convert_to_numpy", "convert_to_tensor", "cos", "cumsum",
+    "custom_gradient", "depthwise_conv", "divide", "divide_no_nan", "dot", "elu", "equal", "erf", "exp", "expand_dims",
+    "expm1", "eye", "flip", "floor", "floor_divide", "full", "full_like", "gelu", "get_item", "greater",
+    "greater_equal", "hard_sigmoid", "is_tensor", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal",
+    "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
+    "max", "max_pool", "maximum", "maxout", "mean", "min", "minimum", "mod", "moveaxis", "multiply", "ndim", "negative",
+    "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "power", "prod", "ravel", "reciprocal", "relu",
+    "relu6", "reshape", "round", "rsqrt", "scan", "selu", "separable_conv", "set_diag", "shape", "sigmoid", "sign",
+    "silu", "sin", "size", "slice", "softmax", "softplus", "softsign", "sort", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "swish", "take", "take_along_axis", "tanh",
+    "tensordot", "tile", "transpose", "true_divide", "unstack", "var", "where", "zeros", "zeros_like",
 ]

@@ -1,10 +1,12 @@
 """The public operations: plain compositions of primitives, with Keras's names and signatures."""
 
 from lamella.core.ops.arithmetic import *
+from lamella.core.ops.convolution import *
 from lamella.core.ops.creation import *
 from lamella.core.ops.indexing import *
 from lamella.core.ops.loops import *
 from lamella.core.ops.nn import *
+from lamella.core.ops.pooling import *
 from lamella.core.ops.products import *
 from lamella.core.ops.reductions import *
 from lamella.core.ops.shapes import *

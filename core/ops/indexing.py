@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from lamella.core import primitives as p
-from lamella.core.convert import TensorLike, as_tensor
-from lamella.core.dims import Dim, Size, assume_nonnegative, product
+from lamella.core.convert import TensorLike, as_tensor, promoted
+from lamella.core.dims import Dim, Size, assume_nonnegative, product, same_shape
 from lamella.core.dtypes import INTEGERS, ITEMSIZE, is_float
 from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import floor, where
+from lamella.core.ops.creation import eye
 from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_shape, as_size, moveaxis, ravel, reshape
 from lamella.core.tensor import Tensor
 
@@ -152,3 +153,21 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", constant_values: 
     if constant_values is None or product(shape) == 0:
         return place(x)
     return where(place(p.Broadcast(x.shape)(as_tensor(True))), place(x), as_tensor(constant_values, x.dtype))
+
+
+@deferrable
+def set_diag(x: TensorLike, diagonal: TensorLike) -> Tensor:
+    """The matrices `(..., M, N)` with their main diagonals replaced by `(..., min(M, N))`.
+
+    >>> set_diag([[1, 2, 3], [4, 5, 6]], [0, 9]).numpy()
+    array([[0, 2, 3],
+           [4, 9, 6]], dtype=int32)
+    """
+    x, diagonal = promoted(x, diagonal)
+    wide = x.ndim > 1 and (x.shape[-2] == x.shape[-1] or x.shape[-2] < x.shape[-1])
+    if x.ndim < 2 or not same_shape(diagonal.shape, (*x.shape[:-2], x.shape[-2 if wide else -1])):
+        raise ShapeError(
+            f"set_diag got shapes {x.shape} and {diagonal.shape}, but expected (..., M, N) and (..., min(M, N)).\n"
+            "Give one value for each element of each diagonal."
+        )
+    return where(eye(x.shape[-2], x.shape[-1], 0, "bool"), diagonal[..., None] if wide else diagonal[..., None, :], x)

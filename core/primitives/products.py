@@ -105,13 +105,16 @@ class Convolve(Product):
         return y
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor, kernel: Tensor) -> Grads:
-        return lambda: self._input_gradient(dy, x, kernel), lambda: self._kernel_gradient(dy, x, kernel)
+        return (
+            lambda: self.transposed(dy, kernel, x.shape[1:-2], self._reach(kernel.shape[:-3])),
+            lambda: self._kernel_gradient(dy, x, kernel),
+        )
 
-    def _input_gradient(self, dy: Tensor, x: Tensor, kernel: Tensor) -> Tensor:
-        """Spreads `dy` out by the strides, and convolves it with the mirrored kernel."""
+    def transposed(self, y: Tensor, kernel: Tensor, space: Shape, starts: Shape) -> Tensor:
+        """Spreads `y` out by the strides, after `starts` zeros, and convolves it with the mirrored kernel."""
         rank, reach = len(self.strides), self._reach(kernel.shape[:-3])
-        space = (size + extra for size, extra in zip(x.shape[1:-2], reach, strict=True))
-        spread = Pad((0, *reach, 0, 0), (1, *self.strides, 1, 1), (dy.shape[0], *space, *dy.shape[-2:]))(dy)
+        padded = (size + extra for size, extra in zip(space, reach, strict=True))
+        spread = Pad((0, *starts, 0, 0), (1, *self.strides, 1, 1), (y.shape[0], *padded, *y.shape[-2:]))(y)
         mirrored = Transpose((*range(rank + 1), rank + 2, rank + 1))(kernel[(slice(None, None, -1),) * rank])
         return Convolve((1,) * rank, self.dilations)(spread, mirrored)
 

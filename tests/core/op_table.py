@@ -46,6 +46,29 @@ def conv(x, kernel, strides=1, dilation=1, pad=((0, 0), (0, 0))):
     return np.concatenate(maps, -1)[:, ::strides, ::strides]
 
 
+def conv_transpose(x, kernel, stride):
+    """Each input position adds a copy of the kernel to the output."""
+    y = np.zeros((len(x), (x.shape[1] - 1) * stride + len(kernel), kernel.shape[1]))
+    for t in range(x.shape[1]):
+        y[:, t * stride : t * stride + len(kernel)] += np.einsum("bi,koi->bko", x[:, t], kernel)
+    return y
+
+
+def depthwise_conv(x, kernel):
+    return np.concatenate([conv(x[..., [c]], kernel[:, :, [c]]) for c in range(x.shape[-1])], -1)
+
+
+def pool(reduce, x, window, stride, pad=((0, 0), (0, 0))):
+    x = np.pad(x, [(0, 0), *pad, (0, 0)], constant_values=np.nan)
+    return reduce(np.lib.stride_tricks.sliding_window_view(x, (window,) * 2, (1, 2))[:, ::stride, ::stride], (-2, -1))
+
+
+def set_diag(x, diagonal):
+    y, along = x.copy(), range(diagonal.shape[-1])
+    y[..., along, along] = diagonal
+    return y
+
+
 def recurrence(xs, w, reverse=False):
     h, ys = np.zeros(xs.shape[1:]), np.zeros(xs.shape)
     for t in range(len(xs))[:: -1 if reverse else 1]:
@@ -226,6 +249,37 @@ CASES = {
     "conv-dilated-grouped": Case(
         lambda x, k: ops.conv(x, k, dilation_rate=2), lambda x, k: conv(x, k, dilation=2), [(2, 5, 4, 4), (2, 2, 2, 6)]
     ),
+    "conv_transpose": Case(
+        lambda x, k: ops.conv_transpose(x, k, 2), lambda x, k: conv_transpose(x, k, 2), [(2, 4, 3), (3, 5, 3)]
+    ),
+    "conv_transpose-same-first": Case(
+        lambda x, k: ops.conv_transpose(x, k, 2, "same", data_format="channels_first"),
+        lambda x, k: conv_transpose(x.swapaxes(1, 2), k, 2)[:, 1:-1].swapaxes(1, 2),
+        [(2, 3, 4), (4, 2, 3)],
+    ),
+    "depthwise_conv": Case(ops.depthwise_conv, depthwise_conv, [(2, 4, 5, 3), (2, 3, 3, 2)]),
+    "separable_conv-first": Case(
+        lambda x, k, mix: ops.separable_conv(x, k, mix, data_format="channels_first"),
+        lambda x, k, mix: np.moveaxis(depthwise_conv(np.moveaxis(x, 1, -1), k) @ mix[0, 0], -1, 1),
+        [(2, 3, 4, 4), (2, 2, 3, 1), (1, 1, 3, 2)],
+    ),
+    **{
+        f"{name}-{args}": Case(
+            lambda x, n=name, a=args: getattr(ops, n)(x, *a),
+            lambda x, r=reduce, a=args, p=pad: pool(r, x, *a[:2], p),
+            [(2, 5, 4, 3)],
+        )
+        for name, reduce in [("max_pool", np.nanmax), ("average_pool", np.nanmean)]
+        for args, pad in [((2, 2), [(0, 0), (0, 0)]), ((3, 2, "same"), [(1, 1), (0, 1)])]
+    },
+    "max_pool-int-first": Case(
+        lambda x: ops.max_pool(x, 2, None, "same", "channels_first"),
+        lambda x: np.maximum.reduceat(x, [0, 2, 4], -1),
+        [(4, 3, 5)],
+        kind="int8",
+    ),
+    "set_diag-wide": Case(ops.set_diag, set_diag, [(2, 3, 4), (2, 3)]),
+    "set_diag-tall": Case(ops.set_diag, set_diag, [(2, 4, 3), (2, 3)]),
     "scan": Case(scanned, recurrence, [(4, 2, 3), (3, 3)]),
     "scan-reverse": Case(lambda x, w: scanned(x, w, True), lambda x, w: recurrence(x, w, True), [(4, 2, 3), (3, 3)]),
     "scan-empty": Case(scanned, recurrence, [(0, 2, 3), (3, 3)]),

@@ -1,0 +1,129 @@
+"""The greatest or the mean of each window, and of the elements that a mask keeps."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lamella.core import primitives as p
+from lamella.core.convert import TensorLike, as_tensor, floating
+from lamella.core.dims import assume_nonnegative, product, same_shape, static
+from lamella.core.dtypes import limits
+from lamella.core.errors import ShapeError
+from lamella.core.graph.autodiff import custom_gradient
+from lamella.core.graph.symbolic import deferrable
+from lamella.core.ops import reductions
+from lamella.core.ops.arithmetic import divide_no_nan, isnan, where
+from lamella.core.ops.convolution import PerAxis, from_channels_last, per_axis, same_padding, spatial_input
+from lamella.core.ops.creation import arange, ones
+from lamella.core.ops.indexing import gather, pad
+from lamella.core.ops.shapes import expand_dims, reshape
+from lamella.core.tensor import Tensor
+
+
+def _windows(x: Tensor, axis: int, size: int, stride: int) -> Tensor:
+    """Replaces an axis by two: the windows, and the elements of each."""
+    if not assume_nonnegative(x.shape[axis] - size):
+        raise ShapeError(
+            f"Pooling got {x.shape[axis]} elements on spatial axis {axis - 1}, but expected at least one window of "
+            f"{size}.\nUse padding='same', a smaller pool_size or a larger input."
+        )
+    count = (x.shape[axis] - size) // stride + 1
+    if size == stride:
+        return reshape(p.slice_axis(x, axis, 0, count * size), (*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
+    return gather(x, arange(count)[:, None] * stride + arange(size), axis)
+
+
+def _pool(
+    reduce: Callable[..., Tensor], x: Tensor, window: Sequence[int], steps: Sequence[int], padding: str, fill: Any
+) -> Tensor:
+    if padding == "same":
+        widths = [(0, 0), *map(same_padding, x.shape[1:-1], [size - 1 for size in window], steps), (0, 0)]
+        x = pad(x, widths, constant_values=fill) if any(pair != (0, 0) for pair in widths) else x
+    # Windows that overlap are reduced one axis at a time. The last goes first, so ties resolve in reading order.
+    axes = range(1, x.ndim - 1)
+    for together in [list(axes)] if window == steps else [[axis] for axis in reversed(axes)]:
+        for axis in reversed(together):
+            x = _windows(x, axis, window[axis - 1], steps[axis - 1])
+        x = reduce(x, [axis + added for added, axis in enumerate(together, 1)])
+    return x
+
+
+def _first_greatest(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`max`, but of equal elements only the first gets the gradient."""
+
+    def greatest(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        def rule(upstream: Tensor) -> Tensor:
+            shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+            order = reshape(arange(product(shape)), shape)
+            winners = where((x == expand_dims(peak, axes)) | isnan(x), order, product(shape))
+            return where(order == reductions.min(winners, axes, keepdims=True), expand_dims(upstream, axes), 0)
+
+        peak = reductions.max(x, axes)
+        return peak, rule
+
+    return custom_gradient(greatest)(x)
+
+
+def _geometry(who: str, x: Tensor, pool_size: PerAxis, strides: PerAxis | None) -> list[tuple[int, ...]]:
+    window = per_axis(who, "pool_size", pool_size, x.ndim - 2)
+    return [window, window if strides is None else per_axis(who, "strides", strides, x.ndim - 2)]
+
+
+@deferrable
+def max_pool(
+    inputs: TensorLike,
+    pool_size: PerAxis,
+    strides: PerAxis | None = None,
+    padding: str = "valid",
+    data_format: str | None = None,
+) -> Tensor:
+    """The greatest element of each window of `(batch, *space, channels)`. NaN wins.
+
+    Windows lie side by side unless `strides` is given. The gradient goes to the first greatest element.
+    """
+    x = spatial_input("max_pool", as_tensor(inputs), padding, data_format)
+    window, steps = _geometry("max_pool", x, pool_size, strides)
+    return from_channels_last(_pool(_first_greatest, x, window, steps, padding, limits(x.dtype)[0]), data_format)
+
+
+@deferrable
+def average_pool(
+    inputs: TensorLike,
+    pool_size: PerAxis,
+    strides: PerAxis | None = None,
+    padding: str = "valid",
+    data_format: str | None = None,
+) -> Tensor:
+    """The mean of each window of `(batch, *space, channels)`. Padding does not count."""
+    x = spatial_input("average_pool", floating(inputs)[0], padding, data_format)
+    window, steps = _geometry("average_pool", x, pool_size, strides)
+
+    def total(x: Tensor) -> Tensor:
+        return _pool(reductions.sum, x, window, steps, padding, None)
+
+    count = total(ones((1, *x.shape[1:-1], 1), x.dtype)) if padding == "same" else product(window)
+    return from_channels_last(total(x) / count, data_format)
+
+
+def align_mask(mask: TensorLike, x: Tensor) -> Tensor:
+    """A mask of the leading axes of `x`, with axes added so that it broadcasts."""
+    mask = as_tensor(mask, "bool")
+    if not same_shape(mask.shape, x.shape[: mask.ndim]):
+        raise ShapeError(
+            f"Got a mask of shape {static(mask.shape)}, but expected the leading axes of {static(x.shape)}.\n"
+            "Give one flag for each position, such as (batch, time)."
+        )
+    return reshape(mask, (*mask.shape, *[1] * (x.ndim - mask.ndim)))
+
+
+def masked_mean(x: Tensor, mask: Tensor | None, axes: Sequence[int]) -> Tensor:
+    """The mean of what an aligned mask keeps, or 0 if it keeps nothing. The axes remain, with size 1."""
+    if mask is None:
+        return reductions.mean(x, axes, keepdims=True)
+    total = reductions.mean(where(mask, x, 0), axes, keepdims=True)
+    return divide_no_nan(total, reductions.mean(p.cast(mask, total.dtype), axes, keepdims=True))
+
+
+def masked_max(x: Tensor, mask: Tensor | None, axes: Sequence[int]) -> Tensor:
+    """The greatest of what an aligned mask keeps, or 0 if it keeps nothing. The axes remain, with size 1."""
+    peak = reductions.max(x if mask is None else where(mask, x, limits(x.dtype)[0]), axes, keepdims=True)
+    return peak if mask is None else where(reductions.any(mask, axes, keepdims=True), peak, 0)
