@@ -7,6 +7,7 @@ from lamella.layers.layer import Layer
 from lamella.layers.neural_gpu import NeuralGPU, NeuralGPUCell
 from lamella.layers.noise import Dropout
 from lamella.layers.nonlinear import Activation, Maxout
+from lamella.layers.normalization import BatchNormalization, LayerNormalization
 from lamella.layers.recurrent import *
 from lamella.layers.reshaping import Flatten, Reshape
 from lamella.layers.spatial import *
@@ -14,5 +15,6 @@ from lamella.layers.warping import WarpRBF
 
 __all__ = ["Activation", "Dense", "Dropout", "Flatten", "Input", "InputLayer", "Layer", "Maxout", "Reshape"]
 __all__ += ["NeuralGPU", "NeuralGPUCell", "WarpRBF"]
+__all__ += ["BatchNormalization", "LayerNormalization"]
 __all__ += recurrent.__all__
 __all__ += spatial.__all__

@@ -16,9 +16,7 @@ class Flatten(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.data_format = self.data_format or "channels_last"
-        formats = "channels_last", "channels_first"
-        require(self.data_format in formats, self, "data_format", self.data_format, f"one of {formats}")
+        self.data_format = ops.as_data_format(self, self.data_format)
 
     def call(self, inputs: Tensor) -> Tensor:
         if self.data_format == "channels_first" and inputs.ndim > 1:

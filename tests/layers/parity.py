@@ -58,14 +58,19 @@ def assert_like_keras(make, inputs, masks=None, training=None, tolerance=1e-4, *
 
 def twins(make, inputs, **arguments):
     """lamella's layer and Keras's, built for `inputs`, with equal random weights."""
-    keras = pytest.importorskip("keras")
-    ours, theirs = make(lamella), make(keras)
+    keras, jax = pytest.importorskip("keras"), pytest.importorskip("jax")
 
     def output_shapes(framework, layer):
         symbolic = tree.map_structure(lambda x: framework.Input(x.shape[1:], dtype=str(x.dtype)), inputs)
         return [tuple(y.shape) for y in tree.flatten(layer(symbolic, **arguments))]
 
-    assert output_shapes(lamella, ours) == output_shapes(keras, theirs)
+    def start_at_zero(weight, initializer):
+        weight._initialize(jax.device_put(np.zeros(weight.shape, weight.dtype)))
+
+    with pytest.MonkeyPatch.context() as patch:  # JAX would compile each initializer for each shape
+        patch.setattr(keras.src.backend.common.variables.Variable, "_initialize_with_initializer", start_at_zero)
+        ours, theirs = make(lamella), make(keras)
+        assert output_shapes(lamella, ours) == output_shapes(keras, theirs)
     assert [w.shape for w in ours.weights] == [tuple(w.shape) for w in theirs.weights]
     values = [_random(weight, seed) for seed, weight in enumerate(ours.weights, 1)]
     ours.set_weights(values)
