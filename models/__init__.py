@@ -1,6 +1,7 @@
 """Models: layers that can be trained, evaluated and saved."""
 
 from lamella.models.model import Model
+from lamella.models.neural_gpu import NeuralGPUModel
 from lamella.models.sequential import Sequential
 
-__all__ = ["Model", "Sequential"]
+__all__ = ["Model", "NeuralGPUModel", "Sequential"]
