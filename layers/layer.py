@@ -170,7 +170,8 @@ class Layer(Holder):
     def _add_named(self, name: str, /, shape: Sequence[int], **overrides: Any) -> Variable:
         """A weight that follows the fields `{name}_initializer`, `{name}_regularizer` and `{name}_constraint`."""
         options = {kind: getattr(self, f"{name}_{kind}") for kind in ("initializer", "regularizer", "constraint")}
-        return self.add_weight(shape, **({"name": name} | options | overrides))
+        options |= {"name": name} | overrides
+        return self.add_weight(shape, **options)
 
     def add_loss(self, loss: TensorLike) -> None:
         """Inside `call`: adds a term to the model's loss."""

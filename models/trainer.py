@@ -14,7 +14,7 @@ from lamella.core.compiler.function import Function
 from lamella.core.convert import as_tensor
 from lamella.core.device import to_host
 from lamella.core.dtypes import is_float
-from lamella.core.errors import require
+from lamella.core.errors import ShapeError, require
 from lamella.core.graph.autodiff import GradientTape
 from lamella.core.graph.symbolic import Call, describe, infer
 from lamella.core.ops.indexing import gather
@@ -224,11 +224,24 @@ class Trainer(Layer):
     ) -> CallbackList:
         return CallbackList([*tree.flatten(callbacks), *own], self, **params)
 
-    def _weighted(self, data: Data, class_weight: Mapping[int, float] | None) -> Data:
+    def _stateful(self) -> Layer | None:
+        return next((layer for layer in self._flatten_layers() if getattr(layer, "stateful", False)), None)
+
+    def _batches(self, who: str, rows: int, size: int | None, steps: int | None) -> Batches:
+        """A stateful layer would refuse a short last batch, but only after the others had changed its state."""
+        batches = Batches(who, rows, size, steps)
+        if batches.steps * batches.size > rows and (layer := self._stateful()):
+            raise ShapeError(
+                f"{who} got {rows} rows in batches of {batches.size}, but expected only whole batches, since {layer} "
+                "is stateful.\nPass the `batch_size` that it was built for, and a number of rows that it divides."
+            )
+        return batches
+
+    def _weighted(self, data: Data, class_weight: Mapping[int, float] | None, rows: int) -> Data:
         if class_weight is None:
             return data
         output = tree.flatten(
-            infer(Call(self, (tree.map_structure(lambda x: describe(as_tensor(x[:1])), data.x),), {}))
+            infer(Call(self, (tree.map_structure(lambda x: describe(as_tensor(x[:rows])), data.x),), {}))
         )[0]
         return data.class_weighted(class_weight, output.shape[-1] if output.ndim > 1 else None, output.ndim)
 
@@ -270,10 +283,12 @@ class Trainer(Layer):
         elif validation_split:
             data, held_out = data.split(validation_split)
         mode, history = verbosity("fit", verbose), History()
-        batches = Batches("fit", data.rows, batch_size, steps_per_epoch)
+        batches = self._batches("fit", data.rows, batch_size, steps_per_epoch)
+        if shuffle and data.rows > batches.size and (layer := self._stateful()):
+            warnings.warn(f"fit shuffles the rows whose states {layer} carries on. Pass `shuffle=False`.", stacklevel=2)
         validation = held_out and (
             held_out,
-            Batches("fit's validation", held_out.rows, validation_batch_size or batch_size, validation_steps),
+            self._batches("fit's validation", held_out.rows, validation_batch_size or batch_size, validation_steps),
         )
 
         def validates(epoch: int) -> bool:
@@ -281,7 +296,7 @@ class Trainer(Layer):
 
         hooks = self._callbacks(callbacks, history, verbose=verbose, epochs=epochs, steps=batches.steps)
         training = loop.Training(
-            self, self._weighted(data, class_weight), batches, shuffle, validation, validates, hooks, mode
+            self, self._weighted(data, class_weight, batches.size), batches, shuffle, validation, validates, hooks, mode
         )
         training.run(range(initial_epoch, epochs), history)
         return history
@@ -300,7 +315,7 @@ class Trainer(Layer):
         """The loss and the metrics over the data: a dict, a list in the order of `metrics_names`, or the loss alone."""
         self._compiled("evaluate")
         data = Data.of("evaluate", x, y, sample_weight)
-        batches = Batches("evaluate", data.rows, batch_size, steps)
+        batches = self._batches("evaluate", data.rows, batch_size, steps)
         hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=batches.steps)
         return self._listed(loop.evaluate(self, data, batches, hooks, verbosity("evaluate", verbose)), return_dict)
 
@@ -314,7 +329,7 @@ class Trainer(Layer):
     ) -> Any:
         """The outputs for all rows, as NumPy arrays. Several threads may call this at once."""
         data = Data.of("predict", x)
-        batches = Batches("predict", data.rows, batch_size, steps)
+        batches = self._batches("predict", data.rows, batch_size, steps)
         hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=batches.steps)
         return loop.predict(self, data.x, batches, hooks, verbosity("predict", verbose))
 
@@ -328,7 +343,8 @@ class Trainer(Layer):
     ) -> Any:
         """Takes one step, and gives this batch's loss and metrics as `evaluate` does."""
         self._compiled("train_on_batch")
-        data = self._weighted(Data.of("train_on_batch", x, y, sample_weight), class_weight)
+        data = Data.of("train_on_batch", x, y, sample_weight)
+        data = self._weighted(data, class_weight, data.rows)
         return self._listed(loop.one_step("train_on_batch", self._function("train_once"), data), return_dict)
 
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:

@@ -64,7 +64,7 @@ class Cell(Layer):
         width = self.gates * self.units
         self.kernel = self._add_named("kernel", (input_shape[1], width))
         self.recurrent_kernel = self._add_named("recurrent", (self.units, width), name="recurrent_kernel")
-        self.bias = self._add_bias(width) if self.use_bias else None
+        self.bias: Any = self._add_bias(width) if self.use_bias else None
 
     def _add_bias(self, width: int) -> Any:
         return self._add_named("bias", (width,))

@@ -16,9 +16,10 @@ def listed(value: Any) -> list[Any]:
 
 def check_cell(who: Layer, cell: Any) -> None:
     # `dir` reads no property, and a size may be known only once the cell is built.
-    if isinstance(cell, type) or not {"call", "state_size"} <= set(dir(cell)):
+    names = set(dir(cell))
+    if isinstance(cell, type) or "return_sequences" in names or not {"call", "state_size"} <= names:
         raise ArgumentError(
-            f"{who} got {cell!r} as a cell, but expected an object with `call` and `state_size`.\n"
+            f"{who} got {cell!r} as a cell, but expected an object with a `state_size`, whose `call` takes one step.\n"
             "Pass a cell, such as `LSTMCell(8)` rather than `LSTM(8)`."
         )
 

@@ -64,7 +64,7 @@ class RNN(Composite):
         if self.stateful and rows is None:
             raise ShapeError(
                 f"{self} is stateful and got sequences of shape {sequences_shape}, but expected a fixed batch size.\n"
-                "Begin the model with `Input(shape, batch_size=...)`, or first call it on one batch."
+                "Begin the model with `Input(shape, batch_size=...)`, or first call a subclassed one on a batch."
             )
         build_cell(self.cell, (rows, *sequences_shape[2:]))
         if self.stateful:
@@ -139,7 +139,7 @@ class RNN(Composite):
                 return tree.flatten(states)[twin], states
             if twin is None and mask is not None:
                 start = _output_before(self.cell, first, ys)
-                _, ys = ops.scan(lambda last, item: (_where(*item, last),) * 2, start, (mask, ys))
+                _, ys = ops.scan(lambda last, item: (_where(item[0], item[1], last),) * 2, start, (mask, ys))
         return swap_time(ys) if self.return_sequences else tree.map_structure(lambda y: y[-1], ys), states
 
 

@@ -55,7 +55,7 @@ class Shorthand(RNN):
             self.use_cudnn = given.pop("use_cudnn", "auto")
             require(self.use_cudnn in ("auto", False), who, "use_cudnn", self.use_cudnn, "'auto' or False")
         options = {name: given.pop(name) for name in list(given) if name not in RNN._parameters}
-        name = snake_case(self._cell_type.__name__)
+        name = f"{given['name']}_cell" if given.get("name") else snake_case(self._cell_type.__name__)
         super().__init__(self._cell_type(**options, dtype=given.get("dtype"), name=name), **given)
 
     def get_config(self) -> dict[str, Any]:
