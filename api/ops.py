@@ -8,13 +8,14 @@ from lamella.core.ops.arithmetic import (
     negative, not_equal, power, reciprocal, round, rsqrt, sign, sin, sqrt, square, stop_gradient, subtract, tanh,
     true_divide, where,
 )
+from lamella.core.ops.branches import cond, fori_loop, while_loop
 from lamella.core.ops.convolution import conv, conv_transpose, depthwise_conv, separable_conv
 from lamella.core.ops.creation import (
     arange, array, convert_to_numpy, convert_to_tensor, eye, full, full_like, is_tensor, ones, ones_like, zeros,
     zeros_like,
 )
 from lamella.core.ops.indexing import flip, get_item, pad, set_diag, slice, take, take_along_axis
-from lamella.core.ops.loops import scan
+from lamella.core.ops.loops import foldl, foldr, map, recurrent, scan
 from lamella.core.ops.nn import (
     elu, gelu, hard_sigmoid, leaky_relu, log_softmax, maxout, one_hot, relu, relu6, selu, sigmoid, silu, softmax,
     softplus, softsign, swish,
@@ -22,7 +23,8 @@ from lamella.core.ops.nn import (
 from lamella.core.ops.pooling import average_pool, max_pool
 from lamella.core.ops.products import dot, matmul, outer, tensordot
 from lamella.core.ops.reductions import (
-    all, amax, amin, any, argmax, argmin, argsort, cumsum, logsumexp, max, mean, min, prod, sort, std, sum, var,
+    all, amax, amin, any, argmax, argmin, argsort, cumsum, flatnonzero, logsumexp, max, mean, min, prod, sort, std, sum,
+    var,
 )
 from lamella.core.ops.shapes import (
     broadcast_to, concatenate, expand_dims, moveaxis, ndim, ravel, reshape, shape, size, split, squeeze, stack,
@@ -32,15 +34,16 @@ from lamella.core.ops.shapes import (
 __all__ = [
     "abs", "absolute", "add", "all", "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "array",
     "average_pool", "bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor", "broadcast_to", "cast", "ceil",
-    "clip", "concatenate", "conv", "conv_transpose", "convert_to_numpy", "convert_to_tensor", "cos", "cumsum",
+    "clip", "concatenate", "cond", "conv", "conv_transpose", "convert_to_numpy", "convert_to_tensor", "cos", "cumsum",
     "custom_gradient", "depthwise_conv", "divide", "divide_no_nan", "dot", "elu", "equal", "erf", "exp", "expand_dims",
-    "expm1", "eye", "flip", "floor", "floor_divide", "full", "full_like", "gelu", "get_item", "greater",
-    "greater_equal", "hard_sigmoid", "is_tensor", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal",
-    "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
-    "max", "max_pool", "maximum", "maxout", "mean", "min", "minimum", "mod", "moveaxis", "multiply", "ndim", "negative",
-    "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "power", "prod", "ravel", "reciprocal", "relu",
-    "relu6", "reshape", "round", "rsqrt", "scan", "selu", "separable_conv", "set_diag", "shape", "sigmoid", "sign",
-    "silu", "sin", "size", "slice", "softmax", "softplus", "softsign", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "swish", "take", "take_along_axis", "tanh",
-    "tensordot", "tile", "transpose", "true_divide", "unstack", "var", "where", "zeros", "zeros_like",
+    "expm1", "eye", "flatnonzero", "flip", "floor", "floor_divide", "foldl", "foldr", "fori_loop", "full", "full_like",
+    "gelu", "get_item", "greater", "greater_equal", "hard_sigmoid", "is_tensor", "isfinite", "isinf", "isnan",
+    "leaky_relu", "less", "less_equal", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "map", "matmul", "max", "max_pool", "maximum", "maxout", "mean", "min", "minimum",
+    "mod", "moveaxis", "multiply", "ndim", "negative", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad",
+    "power", "prod", "ravel", "reciprocal", "recurrent", "relu", "relu6", "reshape", "round", "rsqrt", "scan", "selu",
+    "separable_conv", "set_diag", "shape", "sigmoid", "sign", "silu", "sin", "size", "slice", "softmax", "softplus",
+    "softsign", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
+    "swapaxes", "swish", "take", "take_along_axis", "tanh", "tensordot", "tile", "transpose", "true_divide", "unstack",
+    "var", "where", "while_loop", "zeros", "zeros_like",
 ]

@@ -8,6 +8,10 @@ class ShapeError(ValueError):
     """A tensor has the wrong shape or number of rows."""
 
 
+class CarryError(ShapeError):
+    """A step of a loop changed the shape or the type of what it carries."""
+
+
 class DTypeError(TypeError, ValueError):
     """A value has a type that cannot be used here."""
 
@@ -50,6 +54,10 @@ class NeedsSize(Exception):
     def __init__(self, symbols: Iterable[str]) -> None:
         self.symbols = set(symbols)
         super().__init__(f"The size {', '.join(sorted(self.symbols))} is known only at run time.")
+
+
+class NeedsRoom(Exception):
+    """A compiled `while_loop` took more steps than it had room to keep."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from lamella.core.device import Array, ArrayModule, array_module, to_device, to_host
-from lamella.core.dims import Dim, Shape, assume_nonnegative, resolve
+from lamella.core.dims import Dim, Shape, assume_nonnegative, resolve, symbols
 from lamella.core.dtypes import standardize_dtype
 from lamella.core.errors import NeedsValue
 from lamella.core.operand import Concrete
@@ -110,13 +110,13 @@ class Op:
                 return tuple(map(fix, value))
             return resolve(value, sizes) if isinstance(value, Dim) else value
 
-        if not self._is_symbolic():
+        if not self.symbols():
             return self
         return replace(self, **{name: fix(value) for name, value in vars(self).items()})
 
+    def symbols(self) -> set[str]:
+        """The run-time sizes that its fields depend on."""
+        return symbols(*(x for value in vars(self).values() for x in (value if isinstance(value, tuple) else (value,))))
+
     def _is_symbolic(self) -> bool:
-        return any(
-            isinstance(item, Dim)
-            for value in vars(self).values()
-            for item in (value if isinstance(value, tuple) else (value,))
-        )
+        return bool(self.symbols())

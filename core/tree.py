@@ -24,9 +24,22 @@ def with_paths(structure: Any) -> dict[tuple[Any, ...], Any]:
     return dict(zip(paths, leaves, strict=True))
 
 
-def map_structure(function: Callable[..., Any], *structures: Any) -> Any:
+def map_structure(function: Callable[..., Any], *structures: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """The structure with `function` applied to the matching leaves of `structures`."""
-    return optree.tree_map(function, *structures)
+    return optree.tree_map(function, *structures, is_leaf=is_leaf)
+
+
+def leaves_like(structure: Any, prefix: Any) -> list[Any]:
+    """One item of `prefix` for each leaf of `structure`. None, like any leaf, stands for all that lie below it."""
+    items = optree.broadcast_prefix(prefix, structure, is_leaf=lambda x: x is None)
+    return list(items)
+
+
+def is_numbers(value: Any) -> bool:
+    """Whether it is a plain nested list of numbers, which stands for one array."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float)
 
 
 def pack_sequence_as(structure: Any, leaves: Iterable[Any]) -> Any:

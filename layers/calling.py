@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -30,14 +30,11 @@ class Scope(threading.local):
 
     def __init__(self) -> None:
         self._eager_losses: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
-        self._traced_losses: WeakKeyDictionary[Any, WeakKeyDictionary[Any, list[Tensor]]] = WeakKeyDictionary()
 
     @property
-    def losses(self) -> WeakKeyDictionary[Any, list[Tensor]]:
+    def losses(self) -> MutableMapping[Any, list[Tensor]]:
         """What each layer passed to `add_loss`. A trace has its own, which goes away with it."""
-        return (
-            self._traced_losses.setdefault(current.trace, WeakKeyDictionary()) if current.trace else self._eager_losses
-        )
+        return current.trace.terms if current.trace else self._eager_losses
 
     @contextmanager
     def entering(self, training: Any) -> Iterator[None]:
@@ -80,13 +77,6 @@ def completed(
         elif name in accepted and value is not None and not by_position and kwargs.get(name) is None:
             kwargs[name] = value
     return kwargs
-
-
-def is_numbers(value: Any) -> bool:
-    """Whether it is a plain nested list of numbers, which stands for one array."""
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    return isinstance(value, int | float)
 
 
 def as_tensors(value: Any, float_type: str | None) -> Any:

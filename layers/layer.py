@@ -13,26 +13,16 @@ from lamella.core import tree
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.device import Array
 from lamella.core.dtypes import is_float, standardize_dtype
-from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, Untraceable, require
+from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import Call, KerasTensor, infer, record
 from lamella.core.holder import Holder, assign_all
 from lamella.core.naming import auto_name
 from lamella.core.random import SeedGenerator
-from lamella.core.state import current, using
+from lamella.core.state import using
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.layers import activations, constraints, initializers, regularizers
-from lamella.layers.calling import (
-    as_tensors,
-    by_name,
-    completed,
-    is_numbers,
-    masks_of,
-    parameters,
-    scope,
-    shapes_of,
-    with_masks,
-)
+from lamella.layers.calling import as_tensors, by_name, completed, masks_of, parameters, scope, shapes_of, with_masks
 
 _LOOKUPS: dict[str, Callable[[Any], Any]] = {
     "activation": activations.get,
@@ -175,8 +165,6 @@ class Layer(Holder):
 
     def add_loss(self, loss: TensorLike) -> None:
         """Inside `call`: adds a term to the model's loss."""
-        if current.trace and current.trace.in_loop:
-            raise Untraceable(f"{self} calls add_loss inside a loop; return the terms from the loop instead")
         scope.losses.setdefault(self, []).extend(map(as_tensor, tree.flatten(loss)))
 
     # Calling
@@ -198,7 +186,7 @@ class Layer(Holder):
             raise
 
     def _converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args and isinstance(args[0], list | tuple) and is_numbers(args[0]):
+        if args and isinstance(args[0], list | tuple) and tree.is_numbers(args[0]):
             args = as_tensor(args[0]), *args[1:]
         return as_tensors((args, kwargs), self.dtype if self.autocast and is_float(self.dtype) else None)
 

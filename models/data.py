@@ -13,7 +13,6 @@ from lamella.core.device import Array, contiguous, is_array, to_host
 from lamella.core.dtypes import floatx
 from lamella.core.errors import DTypeError, NonFiniteInputError, OutOfRangeError, ShapeError, require
 from lamella.core.operand import Concrete
-from lamella.layers.calling import is_numbers
 
 BLOCK = 1 << 16
 
@@ -122,7 +121,7 @@ def _odd_labels(y: Array) -> list[Any]:
 def _arrays(who: str, name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _arrays(who, f"{name}[{key!r}]", item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and value and not is_numbers(value) and not isinstance(value[0], str):
+    if isinstance(value, list | tuple) and value and not tree.is_numbers(value) and not isinstance(value[0], str):
         return (list if isinstance(value, list) else tuple)(
             _arrays(who, f"{name}[{i}]", item) for i, item in enumerate(value)
         )

@@ -35,10 +35,11 @@ def build(job: Job, sizes: Sizes, cause: str) -> Executable:
             job = replace(job, graph=simplify(job.graph, fired))
             debug(2, lambda: f"graph, after the rules {dict(fired)}:\n{job.graph}")
 
-            def native(part: Job) -> Executable:
+            def native(part: Job, sizes: Sizes) -> Executable:
                 return CpuExecutable(part, sizes, target) if current.device == "cpu" else CudaExecutable(part, sizes)
 
-            _built[key] = native(job) if all(map(is_native, job.graph.operations)) else Segmented(job, native)
+            whole = all(map(is_native, job.graph.operations))
+            _built[key] = native(job, sizes) if whole else Segmented(job, sizes, native)
             debug(1, lambda: f"compiled {cause} in {time.perf_counter() - start:.3f} s")
         if sum(node.array.nbytes for node in job.graph.nodes if is_constant(node)) > KEPT_CONSTANT_BYTES:
             return _built.pop(key)

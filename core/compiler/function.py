@@ -12,11 +12,11 @@ import numpy as np
 import optree
 
 from lamella.core import tree
-from lamella.core.compiler.job import Sizes, one_step
+from lamella.core.compiler.job import Sizes, joined, one_step
 from lamella.core.compiler.program import Program, impurity
 from lamella.core.compiler.watch import Watch, is_engine
 from lamella.core.convert import as_array, as_tensor
-from lamella.core.device import Array, array_module, contiguous, is_array, to_device
+from lamella.core.device import Array, contiguous, is_array, to_device
 from lamella.core.dims import Size, symbol
 from lamella.core.dtypes import NAMES, standardize_dtype
 from lamella.core.errors import EagerWarning, NeedsSize, NeedsValue, ShapeError, Untraceable
@@ -243,8 +243,8 @@ def _eagerly(call: Call, arrays: list[Array], streamed: int, count: int) -> tupl
         try:
             with transaction():
                 leaves, structure = tree.take_apart(call([as_tensor(x) for x in given]))
-                results.append([to_device(as_tensor(leaf).array) for leaf in leaves])
+                results.append([to_device(as_tensor(leaf).array)[None] for leaf in leaves])
         except Exception as error:
             error.steps_done = step  # type: ignore[attr-defined]
             raise
-    return structure, [array_module(current.device).stack(column) for column in zip(*results, strict=True)]
+    return structure, joined(results)

@@ -7,6 +7,7 @@ from lamella.core import primitives as p
 from lamella.core.dims import product
 from lamella.core.graph.graph import Graph, is_constant
 from lamella.core.graph.scan import Scan
+from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
 MAX_DEPTH = 48
@@ -18,9 +19,9 @@ def is_native(node: Tensor) -> bool:
     match node.op:
         case p.Elementwise(native=dtypes):
             return node.inputs[-1].dtype in dtypes
-        case Scan(body=body):
-            return all(map(is_native, body.operations))
-    return not isinstance(node.op, p.Argsort | p.CumulativeSum)
+        case Scan(body=body, guard=guard):  # a recorded CUDA graph cannot skip steps
+            return all(map(is_native, body.operations)) and (guard is None or current.device == "cpu")
+    return not isinstance(node.op, p.Argsort | p.CumulativeSum | p.Nonzero)
 
 
 def stored_values(graph: Graph, sinks: Mapping[int, Hashable]) -> set[Tensor]:

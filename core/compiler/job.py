@@ -8,10 +8,11 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from lamella.core.device import Array
-from lamella.core.dims import resolve
+from lamella.core.device import Array, array_module
+from lamella.core.dims import Size, resolve
 from lamella.core.errors import require
 from lamella.core.graph.graph import Graph
+from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
 Sizes: TypeAlias = tuple[tuple[str, int], ...]
@@ -26,12 +27,14 @@ class Job:
         arguments: How many inputs come from the caller. The rest are state, which outlives the call.
         streamed: How many of the first inputs hold a different batch for each step.
         updated: The positions of the inputs that the last outputs overwrite.
+        assumptions: Sizes that depend on data, and were taken to be at least 0.
     """
 
     graph: Graph
     arguments: int
     streamed: int = 0
     updated: tuple[int, ...] = ()
+    assumptions: Sequence[Size] = ()
 
     @property
     def results(self) -> list[Tensor]:
@@ -45,6 +48,18 @@ def one_step(arguments: list[Array], streamed: int, step: int, steps: int) -> li
     """The arguments of one step, of which the first `streamed` hold a batch for each."""
     batches = [x[step * len(x) // steps : (step + 1) * len(x) // steps] for x in arguments[:streamed]]
     return batches + arguments[streamed:]
+
+
+def joined(runs: Sequence[Sequence[Array]]) -> list[Array]:
+    """Each result of several runs, stacked over all their steps. If its rows vary, they are joined as one step."""
+    xp = array_module(current.device)
+
+    def join(stacks: Sequence[Array]) -> Array:
+        if len({stack.shape[1:] for stack in stacks}) == 1:
+            return xp.concatenate(stacks)
+        return xp.concatenate([step for stack in stacks for step in stack])[None]
+
+    return [join(stacks) for stacks in zip(*runs, strict=True)]
 
 
 class Frame(Protocol):

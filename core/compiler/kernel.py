@@ -23,13 +23,16 @@ Axes: TypeAlias = dict[str, Size]
 class Buffer:
     """Flat memory. An `external` one is an input or an output; the others are scratch.
 
-    `density` is a guess at the share of nonzeros. It steers speed, never results.
+    Attributes:
+        density: A guess at the share of nonzeros. It steers speed, never results.
+        steps: For a loop's stack, the number of blocks in it, each of which holds all the rows.
     """
 
     dtype: str
     size: Size
     external: bool = False
     density: float = 1.0
+    steps: Size = 1
 
     @property
     def bytes(self) -> Size:
@@ -37,8 +40,8 @@ class Buffer:
 
     @property
     def row(self) -> Size | None:
-        """Elements for each row of the batch, if the size is in proportion to it."""
-        return None if self.size == 0 else divide_exactly(self.size, BATCH)
+        """The distance between rows of the batch, if the size is in proportion to it."""
+        return None if self.size == 0 else divide_exactly(self.size, BATCH * self.steps)
 
 
 class Address(NamedTuple):
@@ -202,15 +205,24 @@ class Kernel:
 
 @dataclass(eq=False)
 class Loop:
-    """Runs `body` in order, with the symbol `counter` going from 0 to `length - 1`."""
+    """Runs `body` in order, with the symbol `counter` going from 0 to `length - 1`.
+
+    Attributes:
+        guard: A load. A step for which it is false is skipped and, if it `stops` the loop, so are the rest.
+    """
 
     counter: str
     length: Size
     body: list[Statement]
+    guard: Scalar | None = None
+    stops: bool = False
 
     @property
     def reads(self) -> list[Scalar]:
-        return [x for statement in self.body for x in statement.reads]
+        return [x for statement in self.body for x in statement.reads] + [*filter(None, [self.guard])]
+
+    def with_kernels(self, change: Callable[[Kernel], Kernel]) -> Loop:
+        return replace(self, body=[x.with_kernels(change) if isinstance(x, Loop) else change(x) for x in self.body])
 
     @property
     def writes(self) -> list[Scalar]:

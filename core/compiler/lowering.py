@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TypeAlias
@@ -29,10 +30,10 @@ from lamella.core.compiler.kernel import (
 )
 from lamella.core.compiler.merging import drop_unread, in_place, merge
 from lamella.core.device import Array
-from lamella.core.dims import BATCH, Shape, divide_exactly, dot, product, symbol
+from lamella.core.dims import BATCH, Shape, divide_exactly, dot, product, symbol, symbols
 from lamella.core.graph.graph import Graph, is_constant
 from lamella.core.graph.rewrites import simplify
-from lamella.core.graph.scan import Item, Scan
+from lamella.core.graph.scan import Scan
 from lamella.core.scalar import Scalar, constant, select, transform
 from lamella.core.tensor import Spec, Tensor
 
@@ -68,6 +69,31 @@ def _scratch(spec: Spec) -> Place:
     return Place(Buffer(spec.dtype, product(shape)), tuple(strides[order.index(axis)] for axis in range(len(shape))))
 
 
+def _stack(spec: Spec) -> Place:
+    """New memory with one block for each step, so that a loop goes through it in order."""
+    length, step = spec.shape[0], _scratch(Spec(spec.shape[1:], spec.dtype))
+    if length == 0 or "batch" in symbols(length, step.buffer.row):
+        return _scratch(spec)
+    return Place(Buffer(spec.dtype, product(spec.shape), steps=length), (step.buffer.size, *step.strides))
+
+
+def _zeros(spec: Spec, place: Place) -> Kernel:
+    return _map(spec.shape, place.at, lambda _: constant(0, spec.dtype))
+
+
+def _running_sums(body: Graph, carried: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """The outputs that only add a reduction to their own carry, with that reduction."""
+    uses = Counter(body.outputs + [x for node in body.operations for x in node.inputs])
+    found: dict[int, Tensor] = {}
+    for position, before in carried.items():
+        match after := body.outputs[position]:
+            case Tensor(p.ADD, [total, Tensor(p.Product() | p.Reduce(p.ADD)) as term]) if total is before:
+                if uses[before] == uses[after] == 1 and term.shape == before.shape:
+                    found[position] = term
+    terms = Counter(found.values())
+    return {position: term for position, term in found.items() if uses[term] == terms[term]}
+
+
 def _map(shape: Shape, target: Reader, source: Reader) -> Kernel:
     axes, index = loop_axes(shape)
     return Kernel(axes, {target(index): source(index)})
@@ -99,7 +125,8 @@ class _Lowering:
         self.names, self.constants = names, constants
         self.statements: list[Statement] = []
         self.readers: dict[Tensor, Reader] = {}
-        self.results: dict[Tensor, list[Place]] = {}
+        self.results: dict[Tensor, dict[int, Place]] = {}
+        self.totals: dict[Tensor, list[Place]] = defaultdict(list)
         self.elements: dict[tuple[int, Shape], Scalar] = {}
 
     def graph(
@@ -111,6 +138,8 @@ class _Lowering:
         for node in graph.nodes:
             if is_constant(node):
                 self.readers[node] = self.constant(node)
+            elif isinstance(node.op, Scan):
+                self.results[node] = self.scan(node.op, node.inputs, graph.wanted[node])
             elif node in stored:
                 self.store(node)
         for position, target in targets.items():
@@ -160,7 +189,8 @@ class _Lowering:
         index = tuple(0 if size == 1 else symbol(f"f{axis}") for axis, size in enumerate(x.shape))
         first, ordered = self.element(x, index), dense_strides(x.shape)
         start = moved(first, {f"f{axis}": 0 for axis in range(x.ndim)})
-        if first.kind == "load" and not first.args and first.data.offset - start.data.offset == dot(index, ordered):
+        plain = first.kind == "load" and not first.args
+        if plain and first.data.offset - start.data.offset == dot(index, ordered) and "batch" not in symbols(*ordered):
             return Place(start.data.buffer, dense_strides(shape), start.data.offset).at
         buffer = Buffer(x.dtype, product(x.shape))
         self.copy(x, Place(buffer, ordered).at)
@@ -188,19 +218,19 @@ class _Lowering:
     def store(self, node: Tensor) -> None:
         """Gives the node a buffer, and adds the statements that fill it."""
         place, (axes, index) = _scratch(node.spec), loop_axes(node.shape)
-        zeros = _map(node.shape, place.at, lambda _: constant(0, node.dtype))
+        zeros = _zeros(node.spec, place)
         match node.op, node.inputs:
             case p.Reduce(combine, dropped), [x]:
                 folded, k = loop_axes(tuple(x.shape[axis] for axis in dropped), "k", ROW not in axes)
                 kept, along = iter(index), iter(k)
                 body = self.element(x, tuple(next(along if axis in dropped else kept) for axis in range(x.ndim)))
-                self.fold(axes, place.at(index), folded, body, combine)
+                self.fold(node, place, folded, body, combine)
             case p.Product() as op, [a, b]:
                 folded, k = loop_axes(op.summed(a, b), "k", ROW not in axes)
                 left, right = op.sources(index, k, a, b)
-                self.fold(axes, place.at(index), folded, self.element(a, left) * self.element(b, right), p.ADD)
+                self.fold(node, place, folded, self.element(a, left) * self.element(b, right), p.ADD)
             case p.Pad() as op, [x]:
-                self.statements.append(zeros)
+                self.statements += [zeros] if x.shape != node.shape else []
                 interior = op.interior(x.shape)
                 self.copy(x, lambda i: place.at(interior.source(i, node)))
             case p.Concatenate(axis) as op, parts:
@@ -213,9 +243,7 @@ class _Lowering:
             case p.Check(), [ok, _]:
                 axes, index = loop_axes(ok.shape)
                 self.statements.append(Kernel(axes, checks=[self.element(ok, index)]))
-            case Scan() as op, operands:
-                self.results[node] = self.scan(op, operands)
-            case Item(position), [whole]:
+            case p.Item(position), [whole]:
                 place = self.results[whole][position]
             case _:
                 value = self.compute(node, index)
@@ -223,29 +251,42 @@ class _Lowering:
                 self.statements.append(Kernel(axes, {place.at(index): value}))
         self.readers[node] = place.at
 
-    def fold(self, axes: Axes, target: Scalar, folded: Axes, body: Scalar, combine: p.Elementwise) -> None:
-        self.statements.append(Kernel(axes, {target: reduced(body.dtype)}, [], folded, body, combine))
+    def fold(self, node: Tensor, place: Place, folded: Axes, body: Scalar, combine: p.Elementwise) -> None:
+        (axes, index), result = loop_axes(node.shape), reduced(body.dtype)
+        added = {total.at(index): total.at(index) + result for total in self.totals[node]}
+        self.statements.append(Kernel(axes, added or {place.at(index): result}, [], folded, body, combine))
 
     def scatter(self, zeros: Kernel, axes: Axes, target: Scalar, update: Scalar) -> None:
         # An argument marks the store as one that may collide, even if its axis has a single element.
         target = Scalar("load", target.args or (size_of(0),), target.dtype, target.data)
         self.statements += [zeros, Kernel(axes, {target: target + update})]
 
-    def scan(self, op: Scan, operands: Sequence[Tensor]) -> list[Place]:
-        places = [_scratch(spec) for spec in op.results]
-        initial, sliced, captured = op.split(operands)
-        for x, place in zip(initial, places, strict=False):
-            self.copy(x, place.at)
+    def scan(self, op: Scan, operands: Sequence[Tensor], wanted: Sequence[int]) -> dict[int, Place]:
+        (indices, body), (initial, sliced, captured) = op.needed(wanted), op.split(operands)
+        places = {i: (_scratch if i < op.carries else _stack)(op.result(i)) for i in [*range(op.carries), *indices]}
+        for i in indices:
+            if i < op.carries:
+                self.copy(initial[i], places[i].at)
+            elif op.guard is not None:
+                self.statements.append(_zeros(op.result(i), places[i]))
         for x in sliced + captured:  # any copy that reading them needs is made here, before the loop
             self.element(x, loop_axes(x.shape)[1])
 
         counter = f"t{next(self.names)}"
         step = (op.length - 1 - symbol(counter) if op.reverse else symbol(counter),)
-        inputs: list[Reader] = [place.at for place in places[: op.carries]]
+        inputs: list[Reader] = [places[i].at for i in range(op.carries)]
         inputs += [_at_step(self.reader(x), step) for x in sliced] + [self.reader(x) for x in captured]
-        targets = {i: _at_step(places[i].at, step) for i in range(op.carries, len(places))}
-        body = simplify(Graph(op.body.inputs, op.body.outputs + op.body.inputs[: op.carries], op.body.checks))
-        inner = _Lowering(self.names, self.constants)
-        compute, advance = inner.graph(body, inputs, targets, dict(enumerate(inputs[: op.carries])))
-        self.statements.append(Loop(counter, op.length, compute + advance))
+        guard = None if op.guard is None else inputs[op.guard](())
+
+        inner, body = _Lowering(self.names, self.constants), simplify(body)
+        carried = {position: body.inputs[i] for position, i in enumerate(indices) if i < op.carries}
+        sums = _running_sums(body, carried)
+        for position, term in sums.items():
+            inner.totals[term].append(places[indices[position]])
+        body = Graph(body.inputs, [sums.get(position, x) for position, x in enumerate(body.outputs)], body.checks)
+        targets = {position: _at_step(places[i].at, step) for position, i in enumerate(indices) if i >= op.carries}
+        updates = {position: inputs[indices[position]] for position in carried if position not in sums}
+        compute, advance = inner.graph(body, inputs, targets, updates)
+        stops = op.guard is not None and op.guard < op.carries
+        self.statements.append(Loop(counter, op.length, compute + advance, guard, stops))
         return places

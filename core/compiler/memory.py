@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from lamella.core.compiler.kernel import Buffer, Loop, Statement, buffers, whole_lines
-from lamella.core.compiler.stages import CACHE_BYTES, Stage, Step, stages_in
+from lamella.core.compiler.stages import CACHE_BYTES, Repeat, Stage, Step, stages_in
 from lamella.core.dims import Size, resolve
-
-LOOP_ROWS = 16
-"""A loop touches one step of its buffers at a time, and needs this many rows to fill register tiles."""
+from lamella.core.scalar import Scalar
 
 
 @dataclass
@@ -26,14 +25,35 @@ class Plan:
     size: int
 
 
-def lifetimes(timeline: Iterable[Iterable[Statement]]) -> dict[Buffer, range]:
-    """From the first to the last moment at which each scratch buffer is used."""
+def lifetimes(timeline: Iterable[Step | Statement]) -> dict[Buffer, range]:
+    """From the first to the last moment at which each scratch buffer is used, in order of the first."""
     spans: dict[Buffer, range] = {}
-    for moment, statements in enumerate(timeline):
-        for buffer in buffers(x for statement in statements for x in statement.writes + statement.reads):
+    loops: list[range] = []
+    moments = count()
+
+    def use(accesses: Iterable[Scalar], moment: int) -> None:
+        for buffer in buffers(accesses):
             if not buffer.external:
                 spans[buffer] = range(spans[buffer].start if buffer in spans else moment, moment + 1)
-    return spans
+
+    def visit(item: Step | Statement) -> None:
+        start = next(moments)
+        if isinstance(item, Loop | Repeat):
+            use(filter(None, [(item if isinstance(item, Loop) else item.loop).guard]), start)
+            for part in item.body:
+                visit(part)
+            loops.append(range(start, next(moments)))
+        else:
+            statements = item.statements + item.divided if isinstance(item, Stage) else [item]
+            use((x for statement in statements for x in statement.writes + statement.reads), start)
+
+    for item in timeline:
+        visit(item)
+    for loop in loops:  # what is used outside a loop too must last through all of it
+        for buffer, span in spans.items():
+            if (span.start in loop) != (span.stop - 1 in loop):
+                spans[buffer] = range(min(span.start, loop.start), max(span.stop, loop.stop))
+    return dict(sorted(spans.items(), key=lambda item: item[1].start))
 
 
 def pack(spans: Mapping[Buffer, range], sizes: Mapping[str, int], start: int = 0) -> tuple[dict[Buffer, int], int]:
@@ -56,24 +76,25 @@ def pack(spans: Mapping[Buffer, range], sizes: Mapping[str, int], start: int = 0
 class Planner:
     """Works out lifetimes once, and then a plan for any sizes."""
 
-    def __init__(self, steps: Sequence[Step], workspaces: Sequence[Size], threads: int) -> None:
-        self.workspaces, self.threads = workspaces, threads
-        self.shared = lifetimes(
-            [x for stage in stages_in([step]) for x in stage.statements + stage.divided] for step in steps
-        )
+    def __init__(self, steps: Sequence[Step], threads: int) -> None:
+        self.threads = threads
+        self.shared = lifetimes(steps)
         self.tiled: dict[str, tuple[Stage, dict[Buffer, range]]] = {}
         for stage in stages_in(steps):
             if stage.tile:
-                spans, private = lifetimes([x] for x in stage.statements), set(stage.private)
+                spans, private = lifetimes(stage.statements), set(stage.private)
                 self.tiled[stage.tile] = stage, {x: span for x, span in spans.items() if x in private}
                 self.shared = {x: span for x, span in self.shared.items() if x not in private}
 
-    def plan(self, sizes: Mapping[str, int]) -> Plan:
+    def tiles(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return {name: _tile_rows(name, stage, spans, sizes) for name, (stage, spans) in self.tiled.items()}
+
+    def plan(self, sizes: Mapping[str, int], workspaces: Sequence[Size]) -> Plan:
         offsets, threads_at = pack(self.shared, sizes)
-        tiles = {name: _tile_rows(name, stage, spans, sizes) for name, (stage, spans) in self.tiled.items()}
+        tiles = self.tiles(sizes)
         sizes = {**sizes, **tiles}
         workspace = max(
-            (resolve(size, sizes | {"count": max(tiles.values(), default=0)}) for size in self.workspaces), default=0
+            (resolve(size, sizes | {"count": max(tiles.values(), default=0)}) for size in workspaces), default=0
         )
         thread_bytes = workspace = whole_lines(workspace)
         for _, spans in self.tiled.values():
@@ -85,7 +106,5 @@ class Planner:
 def _tile_rows(name: str, stage: Stage, spans: Mapping[Buffer, range], sizes: Mapping[str, int]) -> int:
     """The rows in a tile: as many as stay in cache, evened out over a chunk."""
     rows = max(-(-sizes["batch"] // stage.chunks), 1)
-    tiles = -(-pack(spans, {**sizes, name: rows})[1] // CACHE_BYTES)
-    if any(isinstance(statement, Loop) for statement in stage.statements):
-        tiles = min(tiles, -(-rows // LOOP_ROWS))
+    tiles = min(-(-pack(spans, {**sizes, name: rows})[1] // CACHE_BYTES), rows // stage.least_rows)
     return -(-rows // max(tiles, 1))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Place, Statement, buffers, dense_strides, kernels_in
+from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Place, Statement, buffers, dense_strides
 from lamella.core.dims import product, symbol
 from lamella.core.scalar import walk
 from lamella.core.tree import topological
@@ -41,7 +41,7 @@ def _joined(host: Statement, guest: Statement) -> Kernel | None:
     if list(host.axes.items()) != list(guest.axes.items()):
         return None
     written = set(buffers(host.writes))
-    if any(x.data.buffer in written and x not in host.stores for x in guest.reads + guest.writes):
+    if any(x.data.buffer in written and x not in host.stores for x in guest.reads):
         return None
     inlined = replace(guest, stores={}, checks=list(guest.stores.values()) + guest.checks)
     values = inlined.changed(lambda x: host.stores.get(x, x)).checks
@@ -79,14 +79,21 @@ def in_place(assignments: list[Kernel]) -> tuple[list[Statement], list[Statement
 
 def drop_unread(compute: list[Statement], commit: list[Statement]) -> None:
     """Removes, in place, every store to scratch on which no output, update or check depends."""
-    kernels = list(kernels_in(compute + commit))
     sources: dict[Buffer | None, list[Buffer]] = defaultdict(list)
-    for kernel in kernels:
-        for target, value in kernel.stores.items():
-            buffer = target.data.buffer
-            sources[None if buffer.external else buffer] += buffers(replace(kernel, stores={target: value}).reads)
-        if kernel.checks:
-            sources[None] += buffers(replace(kernel, stores={}).reads)
+
+    def note(statements: list[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                sources[None] += buffers(filter(None, [statement.guard]))
+                note(statement.body)
+                continue
+            for target, value in statement.stores.items():
+                buffer, alone = target.data.buffer, replace(statement, stores={target: value})
+                sources[None if buffer.external else buffer] += buffers(alone.reads)
+            if statement.checks:
+                sources[None] += buffers(replace(statement, stores={}).reads)
+
+    note(compute + commit)
     live = set(topological([None], lambda buffer: list[Buffer | None](sources[buffer])))
 
     def prune(statements: list[Statement]) -> list[Statement]:

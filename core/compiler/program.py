@@ -9,15 +9,21 @@ from typing import Any
 import numpy as np
 
 from lamella.core import tree
-from lamella.core.compiler.job import Frame, Job, Sizes, one_step
+from lamella.core.compiler.job import Frame, Job, Sizes, joined, one_step
 from lamella.core.compiler.watch import is_engine
 from lamella.core.convert import as_tensor
-from lamella.core.device import Array, array_module
-from lamella.core.dims import resolve
+from lamella.core.device import Array
+from lamella.core.dims import resolve, symbols
+from lamella.core.errors import NeedsRoom, NeedsSize, Untraceable
 from lamella.core.graph.graph import Graph
 from lamella.core.graph.trace import Trace
-from lamella.core.state import Edits, current, using
+from lamella.core.state import Edits, using
 from lamella.core.tensor import Spec, Tensor
+
+FIRST_ROOM = 64
+
+TYPICAL_SIZE = 64
+"""A size that varies, other than the batch, is tuned for as if it were at least this."""
 
 
 class Program:
@@ -29,15 +35,21 @@ class Program:
             with using(trace=trace, tapes=0):
                 leaves, self.structure = tree.take_apart(function(arguments))
                 results = [as_tensor(leaf) for leaf in leaves]
+        except NeedsSize as error:
+            if error.symbols & set(trace.counts.values()):
+                raise Untraceable("it needs the value of a size that depends on data") from error
+            raise
         finally:
             Edits.traces += 1
         for variable in trace.assigned:
             trace.first_value(variable)
         self.variables = [(variable, variable in trace.assigned) for variable in trace.initial]
-        self.assumptions = trace.assumptions
+        self.assumptions = {size for size in trace.assumptions if symbols(size).isdisjoint(trace.counts.values())}
         position = {variable: len(arguments) + index for index, variable in enumerate(trace.initial)}
         graph = Graph(arguments + list(trace.initial.values()), results + list(trace.assigned.values()), trace.checks)
-        self.job = Job(graph, len(arguments), streamed, tuple(position[variable] for variable in trace.assigned))
+        updated = tuple(position[variable] for variable in trace.assigned)
+        self.job = Job(graph, len(arguments), streamed, updated, sorted(trace.assumptions - self.assumptions, key=repr))
+        self._room: Sizes = (("room", FIRST_ROOM),) if any("room" in x.op.symbols() for x in graph.operations) else ()
         self._tuned_for: dict[str, int] | None = None
         self._idle: list[Frame] = []
 
@@ -54,10 +66,13 @@ class Program:
         """Does nothing if there is code already, unless it was tuned for far smaller sizes."""
         from lamella.core.compiler.build import build  # LLVM loads with the first compile
 
-        tuned = self._tuned_for
-        if tuned is None or any(size > 4 * tuned[name] for name, size in sizes):
-            self._executable, self._idle = build(self.job, sizes, cause), []
-            self._tuned_for = {name: max(size, (tuned or {}).get(name, 0)) for name, size in sizes}
+        tuned = self._tuned_for or {}
+        likely = {name: size if name == "batch" else max(size, TYPICAL_SIZE) for name, size in sizes + self._room}
+        if self._tuned_for is None or any(
+            n > (4 if name == "batch" else 16) * tuned[name] for name, n in likely.items()
+        ):
+            self._executable, self._idle = build(self.job, tuple(likely.items()), cause), []
+            self._tuned_for = {name: max(size, tuned.get(name, 0)) for name, size in likely.items()}
 
     def run(self, arguments: list[Array], sizes: Sizes, steps: int, commit: bool = True) -> list[Array]:
         """Each result, stacked over the steps."""
@@ -67,28 +82,32 @@ class Program:
         except IndexError:
             frame = self._executable.frame()
         state = [variable.storage(written and commit) for variable, written in self.variables]
-        passed, stacks = frame(arguments, state, sizes, steps, commit)
+        passed, stacks = frame(arguments, state, sizes + self._room, steps, commit)
         idle.append(frame)
         if passed == steps:
             return stacks
 
         # Evaluating the failed step raises its error. If rounding lets it pass here, the run goes on.
+        parts = [[stack[:passed] for stack in stacks]] if passed else []
         try:
-            values = self.job.graph.evaluate(
-                [*one_step(arguments, self.job.streamed, passed, steps), *state], dict(sizes)
-            )
+            given = one_step(arguments, self.job.streamed, passed, steps)
+            try:
+                values = [x.copy() for x in self.job.graph.evaluate([*given, *state], dict(sizes + self._room))]
+            except NeedsRoom:
+                self._room = tuple((name, 4 * size) for name, size in self._room)
+            else:
+                count = len(self.job.results)
+                for position, value in zip(self.job.updated, values[count:], strict=True) if commit else ():
+                    state[position - len(arguments)][...] = value
+                parts.append([value[None] for value in values[:count]])
+                passed += 1
+            if passed < steps:
+                rest = [x[passed * len(x) // steps :] for x in arguments[: self.job.streamed]]
+                parts.append(self.run(rest + arguments[self.job.streamed :], sizes, steps - passed, commit))
         except Exception as error:
-            error.steps_done = passed  # type: ignore[attr-defined]
+            vars(error)["steps_done"] = passed + getattr(error, "steps_done", 0)
             raise
-        xp, count = array_module(current.device), len(self.job.results)
-        values = [value.copy() for value in values]
-        for position, value in zip(self.job.updated, values[count:], strict=True) if commit else ():
-            state[position - len(arguments)][...] = value
-        parts = [[stack[:passed] for stack in stacks]] * bool(passed) + [[value[None] for value in values[:count]]]
-        if passed + 1 < steps:
-            rest = [x[(passed + 1) * len(x) // steps :] for x in arguments[: self.job.streamed]]
-            parts.append(self.run(rest + arguments[self.job.streamed :], sizes, steps - passed - 1, commit))
-        return [xp.concatenate(column) for column in zip(*parts, strict=True)]
+        return joined(parts)
 
 
 def _generators() -> tuple[Any, ...]:

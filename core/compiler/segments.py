@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.compiler.fusion import is_native
-from lamella.core.compiler.job import Executable, Frame, Job, Sizes, one_step
-from lamella.core.device import Array, array_module, contiguous
+from lamella.core.compiler.job import Executable, Frame, Job, Sizes, joined, one_step
+from lamella.core.device import Array, contiguous
+from lamella.core.dims import product, resolve, symbols
+from lamella.core.errors import NeedsRoom
 from lamella.core.graph.graph import Graph, is_constant
-from lamella.core.graph.scan import Item
-from lamella.core.state import current
 from lamella.core.tensor import Tensor
+from lamella.core.tree import topological
 
 
 def _is_evaluated(level: int) -> bool:
@@ -21,20 +23,30 @@ def _is_evaluated(level: int) -> bool:
 class Segmented:
     """Compiled and evaluated graphs in turn. The last is compiled, and alone updates the state."""
 
-    def __init__(self, job: Job, build: Callable[[Job], Executable]) -> None:
+    def __init__(self, job: Job, sizes: Sizes, build: Callable[[Job, Sizes], Executable]) -> None:
         self.job, graph = job, job.graph
         levels: dict[Tensor, int] = {}
-        for node in graph.operations:
-            level = max((levels.get(x, 0) for x in node.inputs), default=0)
-            evaluated = _is_evaluated(level) if isinstance(node.op, Item) else not is_native(node)
+        counters = {node.op.count: node for node in graph.operations if isinstance(node.op, p.Nonzero)}
+
+        def operands(node: Any) -> list[Tensor]:
+            """With the nodes that set the sizes which it uses."""
+            sized = [counters[name] for name in sorted(node.op.symbols() & counters.keys())]
+            return [x for x in (*node.inputs, *sized) if x.op and not is_constant(x)]
+
+        likely = dict(sizes)
+        for node in topological(graph.operations, operands):
+            level = max((levels[x] for x in operands(node)), default=0)
+            evaluated = _is_evaluated(level) if isinstance(node.op, p.Item) else not is_native(node)
             levels[node] = level if _is_evaluated(level) == evaluated else level + 1
+            if isinstance(node.op, p.Nonzero):
+                likely[node.op.count] = resolve(product(node.inputs[0].shape), likely)
         last = max(levels.values())
         last += _is_evaluated(last)
 
         needs: dict[int, dict[Tensor, None]] = defaultdict(dict)
-        for level, operands in [*((level, node.inputs) for node, level in levels.items()), (last, graph.outputs)]:
-            needs[level] |= dict.fromkeys(x for x in operands if levels.get(x, -1) < level and not is_constant(x))
-        crossing = {x for operands in needs.values() for x in operands}
+        for level, read in [*((level, node.inputs) for node, level in levels.items()), (last, graph.outputs)]:
+            needs[level] |= dict.fromkeys(x for x in read if levels.get(x, -1) < level and not is_constant(x))
+        crossing = {x for read in needs.values() for x in read} | set(counters.values())
 
         self.segments: list[tuple[Job, Executable | None]] = []
         state = graph.inputs[job.arguments :]
@@ -49,24 +61,29 @@ class Segmented:
                 0,
                 updated,
             )
-            self.segments.append((part, None if _is_evaluated(level) else build(part)))
+            self.segments.append((part, None if _is_evaluated(level) else build(part, tuple(likely.items()))))
 
     def frame(self) -> Frame:
         frames = [executable.frame() if executable else None for _, executable in self.segments]
 
         def step(arguments: list[Array], state: Sequence[Array], sizes: Sizes, commit: bool) -> list[Array] | None:
-            values = dict(zip(self.job.graph.inputs, arguments, strict=False))
+            values, known = dict(zip(self.job.graph.inputs, arguments, strict=False)), dict(sizes)
             for (part, _), frame in zip(self.segments, frames, strict=True):
                 given = [contiguous(values[x]) for x in part.graph.inputs[: part.arguments]]
                 if frame:
-                    passed, stacks = frame(given, state, sizes, 1, commit)
-                    if not passed:
-                        return None
+                    passed, stacks = frame(given, state, tuple(known.items()), 1, commit)
                     results = [stack[0, ...] for stack in stacks]
                 else:
-                    results = part.graph.evaluate([*given, *state], dict(sizes))
+                    try:
+                        results = part.graph.evaluate([*given, *state], known)
+                    except (ValueError, NeedsRoom):  # a check inside a loop: the caller evaluates the step again
+                        return None
+                    assumed = [size for size in self.job.assumptions if symbols(size) <= known.keys()]
+                    passed = all(resolve(size, known) >= 0 for size in assumed)
+                if not passed:
+                    return None
                 values |= dict(zip(part.results, results, strict=True))
-            return results
+            return [result[None] for result in results]
 
         def run(
             arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int, commit: bool
@@ -77,6 +94,6 @@ class Segmented:
                 if results is None:
                     break
                 done.append(results)
-            return len(done), [array_module(current.device).stack(column) for column in zip(*done, strict=True)]
+            return len(done), joined(done)
 
         return run

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import TypeAlias
 
 from lamella.core.compiler.kernel import (
@@ -24,17 +25,19 @@ from lamella.core.compiler.kernel import (
     dense_strides,
     in_buffer,
     kernels_in,
+    load,
     moved,
     reduced,
     stride,
     whole_lines,
 )
-from lamella.core.dims import Size, product, resolve, symbol
+from lamella.core.dims import product, resolve, symbol
 from lamella.core.dtypes import ITEMSIZE
+from lamella.core.primitives import ADD
 from lamella.core.scalar import Scalar, walk
 
-CHUNK, FIRST, COUNT, DONE = map(symbol, ("chunk", "first", "count", "done"))
-"""In a stage: the chunk being run. In a tile: its first row, its rows, and the chunk's rows before it."""
+CHUNK, TILE, FIRST, COUNT, DONE = map(symbol, ("chunk", "tile", "first", "count", "done"))
+"""The chunk being run, and a whole tile's rows. This tile's first row, its rows, and the chunk's rows before it."""
 
 CACHE_BYTES = 256 * 1024
 """What a thread can count on keeping in its own cache."""
@@ -51,13 +54,15 @@ class Stage:
     """Chunks that may run at once.
 
     In a plain stage, each chunk takes a share of every `divided` kernel and the first also runs the
-    other statements. In a tiled one, each runs all statements on its rows, `tile` at a time.
+    other statements. In a tiled one, each runs all statements on its rows, `tile` at a time,
+    and with fewer than `least_rows` it would spend too long fetching weights.
     """
 
     statements: list[Statement] = field(default_factory=list)
     divided: list[Kernel] = field(default_factory=list)
     chunks: int = 1
     tile: str | None = None
+    least_rows: int = 1
     private: set[Buffer] = field(default_factory=set)
 
     @property
@@ -69,8 +74,7 @@ class Stage:
 class Repeat:
     """A loop whose body needs several stages."""
 
-    counter: str
-    length: Size
+    loop: Loop
     body: list[Step]
 
 
@@ -121,21 +125,38 @@ class _Scheduler:
     def cycles(self, statement: Statement) -> int:
         """A rough cost."""
         if isinstance(statement, Loop):
-            return resolve(statement.length, self.sizes) * sum(map(self.cycles, statement.body))
+            return self.repeats(statement) * sum(map(self.cycles, statement.body))
         points = resolve(product(statement.axes.values()), self.sizes)
         folded = resolve(product(statement.reduced.values()), self.sizes)
         body = 1 if statement.factors else len(walk([statement.body])) if statement.body else 0
         return points * (folded * body + len(walk(statement.results))) // 16
 
+    def repeats(self, loop: Loop) -> int:
+        return min(resolve(loop.length, self.sizes), 1 << 16)  # a `while` has no end in sight
+
+    def fetches(self, statement: Statement) -> int:
+        """The elements of weights, and of their gradients, that every tile goes through whatever its rows."""
+        if isinstance(statement, Loop):
+            return self.repeats(statement) * sum(map(self.fetches, statement.body))
+        shared = [x for x in [*(statement.factors or ()), *statement.writes] if stride(x, ROW) == 0]
+        extents = statement.axes | statement.reduced
+        return sum(
+            resolve(product(n for axis, n in extents.items() if stride(x, axis) != 0), self.sizes) for x in shared
+        )
+
     def by_rows(self, statement: Statement) -> bool:
         """Whether the statement can run on a tile of rows, and is better off that way."""
+        if statement in self.partial:
+            return True
         if isinstance(statement, Loop):
-            written = buffers(statement.writes)
-            return all(map(self.by_rows, statement.body)) and all(_keeps_to_rows([statement], x) for x in written)
+            sums = self.sums_in(statement)
+            others = [kernel for kernel in kernels_in([statement]) if kernel not in sums]
+            written = buffers(x for kernel in others for x in kernel.writes)
+            return all(map(self.by_rows, others)) and all(_keeps_to_rows([statement], x) for x in written)
         # Every tile would read all of a large weight. Dividing its columns reads it once.
         weights = [x.data.buffer for x in statement.factors or () if stride(x, ROW) == 0]
         large = any(resolve(buffer.bytes, self.sizes) > CACHE_BYTES for buffer in weights)
-        return statement in self.partial or (ROW in statement.independent and not large)
+        return ROW in statement.independent and not large
 
     def sums_rows(self, statement: Statement) -> bool:
         """Whether it reduces over rows to a result small enough to keep one for each chunk."""
@@ -158,13 +179,49 @@ class _Scheduler:
         self.partial.add(first)
         return [first, replace(kernel, reduced={"k0": self.row_chunks}, body=each)]
 
+    def sums_in(self, loop: Loop) -> list[Kernel]:
+        """The kernels that only add up rows, to a small result that the loop does not read."""
+        kernels = list(kernels_in([loop]))
+        users = Counter(buffer for kernel in kernels for buffer in buffers(_accesses([kernel])))
+
+        def is_kept_apart(target: Scalar, value: Scalar) -> bool:
+            buffer, total = target.data.buffer, reduced(target.dtype)
+            small = resolve(buffer.bytes, self.sizes) <= CACHE_BYTES
+            return value in (total, target + total) and users[buffer] == 1 and small
+
+        sums = [x for x in kernels if ROW in x.reduced and x.combine is ADD and not x.checks]
+        return [x for x in sums if all(starmap(is_kept_apart, x.stores.items()))]
+
+    def with_partial_sums(self, loop: Loop) -> list[Statement]:
+        """A loop that adds to a copy of each sum for each chunk, between kernels that clear and finish those."""
+        sums, element = self.sums_in(loop), symbol("i0")
+        before: list[Statement] = []
+        after: list[Statement] = []
+
+        def partial(kernel: Kernel) -> Kernel:
+            stores = {}
+            for target, value in kernel.stores.items():
+                whole, total = load(target.data.buffer, element), reduced(target.dtype)
+                apart = whole_lines(size := target.data.buffer.size)
+                parts = Buffer(target.dtype, apart * self.row_chunks)
+                own, each = load(parts, CHUNK * apart + target.data.offset), load(parts, symbol("k0") * apart + element)
+                stores[own], finished = own + total, total if value is total else whole + total
+                before.append(Kernel({"i0": parts.size}, {load(parts, element): total.like(0)}))
+                after.append(Kernel({"i0": size}, {whole: finished}, [], {"k0": self.row_chunks}, each))
+            return replace(kernel, stores=stores)
+
+        tiled = loop.with_kernels(lambda kernel: partial(kernel) if kernel in sums else kernel)
+        self.partial.add(tiled)
+        return [*before, tiled, *after]
+
+    def split(self, statement: Statement) -> list[Statement]:
+        if isinstance(statement, Loop):
+            return self.with_partial_sums(statement) if self.by_rows(statement) else [statement]
+        return self.in_two_parts(statement) if self.sums_rows(statement) else [statement]
+
     def steps(self, statements: list[Statement]) -> list[Step]:
         """Puts each statement in the earliest stage that it can join."""
-        statements = [
-            part
-            for x in statements
-            for part in (self.in_two_parts(x) if isinstance(x, Kernel) and self.sums_rows(x) else [x])
-        ]
+        statements = [part for statement in statements for part in self.split(statement)]
         slots: dict[int, list[Statement]] = defaultdict(list)
         slot_of: dict[Statement, int] = {}
         small = {x for x in statements if self.cycles(x) < SMALL or (isinstance(x, Kernel) and not x.independent)}
@@ -187,9 +244,12 @@ class _Scheduler:
                 chunks = self.chunks_for(cycles)
                 steps.append(Stage([x for x in members if x in small], divided, chunks))
             elif slot % len(KINDS) == TILED:
-                steps.append(Stage(members, chunks=self.row_chunks, tile="tile"))
+                # A fetch takes an eighth of a cycle, and may add a twentieth to the work.
+                work, fetches = (sum(map(measure, members)) for measure in (self.cycles, self.fetches))
+                least = 20 * fetches * self.sizes["batch"] // (8 * work + 1) + 1
+                steps.append(Stage(members, chunks=self.row_chunks, tile="tile", least_rows=least))
             else:
-                steps += [Repeat(x.counter, x.length, self.steps(x.body)) for x in members if isinstance(x, Loop)]
+                steps += [Repeat(x, self.steps(x.body)) for x in members if isinstance(x, Loop)]
         return steps
 
 
@@ -215,20 +275,19 @@ def _tile(stage: Stage, users: Counter[Buffer]) -> None:
         for buffer in buffers(_accesses([kernel])):
             touching[buffer].append(kernel)
     private = {
-        buffer: Buffer(buffer.dtype, symbol(stage.tile) * buffer.row)
+        buffer: Buffer(buffer.dtype, symbol(stage.tile) * buffer.row * buffer.steps)
         for buffer, kernels in touching.items()
         if not buffer.external and users[buffer] == 1 and buffer.row is not None and _keeps_to_rows(kernels, buffer)
     }
 
     def relative(x: Scalar) -> Scalar:
         if x.kind == "load" and x.data.buffer in private:
-            return in_buffer(x, private[x.data.buffer])
+            return in_buffer(moved(x, {"batch": TILE}) if x.data.buffer.steps != 1 else x, private[x.data.buffer])
         return moved(x, {ROW: symbol(ROW) + FIRST})
 
-    def tiled(statement: Statement) -> Statement:
-        if isinstance(statement, Loop):
-            return replace(statement, body=list(map(tiled, statement.body)))
-        name = "axes" if ROW in statement.axes else "reduced"
-        return statement.changed(relative, **{name: getattr(statement, name) | {ROW: COUNT}})
+    def tiled(kernel: Kernel) -> Kernel:
+        name = "axes" if ROW in kernel.axes else "reduced"
+        return kernel.changed(relative, **{name: getattr(kernel, name) | {ROW: COUNT}})
 
-    stage.statements, stage.private = list(map(tiled, stage.statements)), set(private.values())
+    stage.statements = [x.with_kernels(tiled) if isinstance(x, Loop) else tiled(x) for x in stage.statements]
+    stage.private = set(private.values())

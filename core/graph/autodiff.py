@@ -155,20 +155,21 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
             )
         sources = inputs + [variable.value for variable in variables]
 
-        def apply_rule(dy: Tensor) -> Grads:
+        def apply_rule(upstream: dict[int, Tensor]) -> Grads:
+            dy = upstream[0]
             extra = {"variables": variables} if "variables" in parameters else {}
             by_name = "upstream" in parameters and len(parameters) > 1 + len(extra)
             given = rule(*inputs, upstream=dy, **extra) if by_name else rule(dy, **extra)
             parts = given if extra else [given]
             flat = [dx for part in parts for dx in (part if isinstance(part, list | tuple) else [part])]
-            return _checked_gradients(function.__name__, flat, sources)
+            return checked_gradients(function.__name__, flat, sources)
 
-        return p.CustomGradient(apply_rule)(y, *sources)
+        return p.with_gradient(apply_rule, [y], sources)[0]
 
     return wrapped
 
 
-def _checked_gradients(name: str, given: list[Any], sources: list[Tensor]) -> Grads:
+def checked_gradients(name: str, given: list[Any], sources: list[Tensor]) -> Grads:
     if len(given) != len(sources):
         raise ValueError(f"The gradient rule of {name} gave {len(given)} gradients, but expected {len(sources)}.")
     gradients = [None if dx is None else as_tensor(dx, x.dtype) for dx, x in zip(given, sources, strict=True)]

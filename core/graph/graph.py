@@ -1,15 +1,15 @@
 """A graph: the tensors that lie between some inputs and some outputs."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
 
 import numpy as np
 
 from lamella.core.device import Array, to_host
-from lamella.core.primitives import Broadcast
+from lamella.core.primitives import Broadcast, Item, Nonzero, Several
 from lamella.core.tensor import Tensor
 from lamella.core.tree import topological
 
@@ -42,13 +42,25 @@ class Graph:
     def operations(self) -> list[Tensor]:
         return [node for node in self.nodes if not is_constant(node)]
 
-    def evaluate(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        """Runs the graph one primitive at a time, with NumPy or CuPy."""
+    @cached_property
+    def wanted(self) -> dict[Tensor, tuple[int, ...]]:
+        """For each node with several results, those that are read."""
+        wanted: dict[Tensor, tuple[int, ...]] = defaultdict(tuple)
+        for node in self.operations:
+            if isinstance(node.op, Item):
+                wanted[node.inputs[0]] += (node.op.index,)
+        return wanted
+
+    def evaluate(self, arrays: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
+        """Runs one primitive at a time, with NumPy or CuPy. Sizes that depend on data are added to `sizes`."""
         values = {node: node.array for node in self.nodes} | dict(zip(self.inputs, arrays, strict=True))
         uses = Counter(self.outputs + [x for node in self.operations for x in node.inputs])
         for node in self.operations:
             assert node.op
-            values[node] = node.op.sized(sizes).run(*(values[x] for x in node.inputs))
+            op = replace(node.op, wanted=self.wanted[node]) if isinstance(node.op, Several) else node.op
+            values[node] = op.sized(sizes).run(*(values[x] for x in node.inputs))
+            if isinstance(op, Nonzero):
+                sizes[op.count] = len(values[node])
             for x in node.inputs:
                 uses[x] -= 1
                 if not uses[x]:

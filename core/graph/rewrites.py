@@ -16,6 +16,9 @@ from lamella.core.tree import topological
 
 def drop_marker(node: Tensor) -> Tensor | None:
     """Markers matter only to differentiation, which is done."""
+    match node:
+        case Tensor(p.Item(index), [Tensor(p.CustomGradient(), operands)]):
+            return operands[index]
     return node.inputs[0] if isinstance(node.op, p.Marker) else None
 
 

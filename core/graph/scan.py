@@ -1,179 +1,172 @@
-"""The loop primitive, whose body is a graph, and its gradient."""
+"""The loop primitive, whose body is a graph. Branches and `while` are loops that may skip steps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
-
-import numpy as np
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.device import Array, ArrayModule
-from lamella.core.dims import Size, resolve
-from lamella.core.graph.backward import backward, filled
-from lamella.core.graph.graph import Graph, placeholder
-from lamella.core.tensor import Grads, Op, Spec, Tensor
+from lamella.core.dims import Size, product, resolve, symbols
+from lamella.core.graph.graph import Graph
+from lamella.core.tensor import Grads, Spec, Tensor
 from lamella.core.tree import topological
 
-
-@dataclass(frozen=True)
-class Item(Op):
-    """One of the results of a primitive that has several."""
-
-    index: int
-
-    def infer(self, whole: Any) -> Spec:
-        return Spec(*whole.op.results[self.index])
-
-    def run(self, *arrays: Array) -> Array:
-        return arrays[0][self.index]
-
-    def gradient(self, dy: Tensor, y: Tensor, whole: Tensor) -> Any:
-        return ({self.index: dy},)
+LIGHT = 64
+"""Values of at most this many elements, such as counters and random keys, cost nothing to stack."""
 
 
 @dataclass(frozen=True, eq=False)
-class Scan(Op):
+class Scan(p.Several):
     """Runs `body` once for each index along axis 0 of its sliced operands.
 
-    Operands, and the body's inputs: the carries, the slices, then the tensors it closes over.
-    Results: the last carries, the body's other outputs stacked, then the carries that each step
-    began with, stacked, which the gradient needs. The compiler drops those that nothing reads.
+    Its operands, and the body's inputs, are the carries, the slices, then the tensors that it closes
+    over. Its results are the last carries, then a stack over the steps of each other one of `values`.
+
+    Attributes:
+        guard: The position of a boolean input. A step for which it is false is skipped: the carries
+            stay as they are, and the stacks get zeros.
+        recompute: Whether the gradient repeats each step, where it would otherwise read stacks.
     """
 
     body: Graph
     carries: int
     slices: int
     length: Size
-    reverse: bool
+    _: KW_ONLY
+    reverse: bool = False
+    guard: int | None = None
+    recompute: bool = False
     sizes: Mapping[str, int] = field(default_factory=dict, repr=False)
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    @property
-    def results(self) -> list[Spec]:
-        carried = self.body.inputs[: self.carries]
-        stacked = self.body.outputs[self.carries :] + carried
-        return [x.spec for x in carried] + [Spec((self.length, *x.shape), x.dtype) for x in stacked]
+    @cached_property
+    def values(self) -> list[Tensor]:
+        """Each result, as one step sees it. Only those that are read are ever stacked."""
+        return self.body.outputs + self.body.inputs[: self.carries] + self.body.operations
 
-    def infer(self, *inputs: Tensor) -> Spec:
-        return Spec((), "float32")  # stands for all the results, and lets gradients through
+    def result(self, index: int, *inputs: Tensor) -> Spec:
+        shape, dtype = self.values[index].spec
+        return Spec(shape if index < self.carries else (self.length, *shape), dtype)
 
-    def _is_symbolic(self) -> bool:
-        return True
+    def symbols(self) -> set[str]:
+        return symbols(self.length).union(*(node.op.symbols() for node in self.body.operations if node.op))
 
     def sized(self, sizes: Mapping[str, int]) -> Scan:
         return replace(self, sizes=sizes)
-
-    def evaluate(self, xp: ArrayModule, *arrays: Array) -> list[Array]:
-        carry, sliced, captured = self.split(arrays)
-        stacks = [
-            xp.empty([resolve(size, self.sizes) for size in shape], dtype)
-            for shape, dtype in self.results[self.carries :]
-        ]
-        for step in range(resolve(self.length, self.sizes))[:: -1 if self.reverse else 1]:
-            outputs = self.body.evaluate([*carry, *(x[step, ...] for x in sliced), *captured], self.sizes)
-            for stack, value in zip(stacks, outputs[self.carries :] + carry, strict=True):
-                stack[step] = value
-            carry = outputs[: self.carries]
-        return carry + stacks
 
     def split(self, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         end = self.carries + self.slices
         return list(items[: self.carries]), list(items[self.carries : end]), list(items[end:])
 
-    def gradient(self, dy: dict[int, Tensor], y: Tensor, *inputs: Tensor) -> Grads:
-        """A scan in the other direction, which repeats each step from the carry it began with."""
-        carried, sliced, captured = self.split(self.body.inputs)
-        steps = self.body.outputs + carried  # each result, as one step sees it
-        upstream, leaves = {i: placeholder(steps[i]) for i in sorted(dy)}, set(self.body.inputs)
-        while True:  # only carries that the result depends on get a gradient: zero times infinity would be NaN
-            seeds = [(steps[i], gradient) for i, gradient in upstream.items()]
-            found = backward(seeds, leaves.__contains__, lambda x: x not in leaves)
-            if not (reached := {i: placeholder(x) for i, x in enumerate(carried) if x in found and i not in upstream}):
+    def needed(self, wanted: Iterable[int]) -> tuple[list[int], Graph]:
+        """The results that must be computed for these, carries first, and a body that gives them."""
+        indices = sorted({*wanted, *(i for i in range(self.carries) if i == self.guard)})
+        while True:
+            body = Graph(self.body.inputs, [self.values[i] for i in indices], self.body.checks)
+            read = {*body.outputs, *(x for node in body.operations for x in node.inputs)}
+            if not (more := {i for i in range(self.carries) if body.inputs[i] in read} - set(indices)):
+                return indices, body
+            indices = sorted({*indices, *more})
+
+    def evaluate(self, xp: ArrayModule, *arrays: Array) -> dict[int, Array]:
+        (indices, body), (carry, sliced, captured) = self.needed(self.wanted), self.split(arrays)
+        specs = {i: self.result(i) for i in indices if i >= self.carries}
+        stacks = {i: xp.zeros([resolve(n, self.sizes) for n in shape], dtype) for i, (shape, dtype) in specs.items()}
+        for step in range(resolve(self.length, self.sizes))[:: -1 if self.reverse else 1]:
+            inputs = [*carry, *(x[step, ...] for x in sliced), *captured]
+            if self.guard is None or inputs[self.guard]:
+                for index, value in zip(indices, body.evaluate(inputs, dict(self.sizes)), strict=True):
+                    if index in stacks:
+                        stacks[index][step] = value
+                    else:
+                        carry[index] = value
+            elif self.guard < self.carries:
                 break
-            upstream |= reached
-        active = [i for i in upstream if i < self.carries]
+        return dict(enumerate(carry)) | stacks
 
-        slices = {x: Item(len(self.body.outputs) + i)(y) for i, x in enumerate(carried)}
-        slices |= dict(zip(sliced, self.split(inputs)[1], strict=True))
-        slices |= {upstream[i]: dy[i] for i in dy if i >= self.carries}
-        stacks = _Stacks(slices)
-        later = {x: stacks.stacked(found[x]) for x in sliced if x in found}
-        later |= {x: stacks.summed(found[x]) for x in captured if x in found}
+    def gradient(self, dy: dict[int, Tensor], y: Tensor, *inputs: Tensor) -> Grads:
+        from lamella.core.graph.unwinding import unwind  # it builds another loop
 
-        first, stacked = loop(
-            {upstream[i]: dy.get(i, filled(0, carried[i])) for i in active},
-            slices,
-            [found.get(carried[i], filled(0, carried[i])) for i in active] + stacks.wanted,
-            [],
-            self.length,
-            not self.reverse,
-        )
-        slices |= dict(zip(stacks.wanted, stacked, strict=True))
-        gradients = dict(zip((carried[i] for i in active), first, strict=True))
-        return [later.get(x, gradients.get(x)) for x in self.body.inputs]
+        return unwind(self, dy, y)
 
 
-def loop(
-    carries: dict[Tensor, Tensor],
-    slices: dict[Tensor, Tensor],
-    outputs: list[Tensor],
-    checks: list[Tensor],
-    length: Size,
-    reverse: bool,
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Applies a `Scan` to a traced body; the dicts map its placeholders to their operands.
+@dataclass
+class Body:
+    """A traced step. The dicts map its placeholders to their operands, and `outputs` begin with the next carries.
 
-    Whatever depends on no placeholder is computed once, outside. Gives (last carries, stacks).
+    Attributes:
+        pinned: Nodes that stay in the step even if they depend on no placeholder, as those of a branch must.
     """
-    varying = {*carries, *slices}
-    start = min((x.born for x in varying), default=np.inf)
-    order = topological(outputs + checks, lambda x: x.inputs if x.born > start else ())
-    for node in order:
-        if isinstance(node.op, p.Check) or any(x in varying for x in node.inputs):
-            varying.add(node)
-    used = outputs + [x for node in order if node in varying for x in node.inputs]
-    captured = list(dict.fromkeys(x for x in used if x not in varying))
-    scan = Scan(Graph([*carries, *slices, *captured], outputs, checks), len(carries), len(slices), length, reverse)
-    whole = scan(*carries.values(), *slices.values(), *captured)
-    results = [Item(index)(whole) for index in range(len(outputs))]
-    return results[: len(carries)], results[len(carries) :]
 
+    carries: dict[Tensor, Tensor]
+    slices: dict[Tensor, Tensor]
+    outputs: list[Tensor]
+    checks: list[Tensor]
+    guard: Tensor | None = None
+    pinned: Sequence[Tensor] = ()
 
-Later: TypeAlias = Callable[[], Tensor]
+    def varying(self) -> list[Tensor]:
+        """The placeholders, then the nodes that the step must compute, each after its operands."""
+        found, pinned = dict.fromkeys([*self.carries, *self.slices]), set(self.pinned)
+        start = min((x.born for x in [*found, *pinned]), default=math.inf)
 
+        def operands(x: Tensor) -> Sequence[Tensor]:
+            return () if x in self.carries or x in self.slices or x.born < start else x.inputs
 
-class _Stacks:
-    """Plans what a backward loop stacks, so that a weight's gradient is one product after the loop."""
+        for node in topological(self.outputs + self.checks, operands):
+            if node in pinned or isinstance(node.op, p.Check) or any(x in found for x in operands(node)):
+                found[node] = None
+        return list(found)
 
-    def __init__(self, known: dict[Tensor, Tensor]) -> None:
-        self.known = known
-        self.wanted: list[Tensor] = []
+    def loop(self, length: Size, **options: bool) -> list[Tensor]:
+        """The last carries, then the other outputs stacked. What is the same at each step is computed outside."""
+        varying = self.varying()
+        if self.guard is None and (light := self._light(varying)):
+            return self._light_part_first(varying, light, length, options)
+        return self._scan(varying, length, options)
 
-    def stacked(self, x: Tensor) -> Later:
-        if isinstance(x.op, p.Transpose) and x not in self.known:
-            inner, axes = self.stacked(x.inputs[0]), (0, *(axis + 1 for axis in x.op.axes))
-            return lambda: p.Transpose(axes)(inner())
-        if x not in self.known and x not in set(self.wanted):
-            self.wanted.append(x)
-        return lambda: self.known[x]
+    def _scan(self, varying: list[Tensor], length: Size, options: dict[str, bool]) -> list[Tensor]:
+        given = self.carries | self.slices
+        used = self.outputs + [x for node in varying[len(given) :] for x in node.inputs]
+        inside = set(varying)
+        given |= {x: x for x in [*used, self.guard] if x is not None and x not in inside}
+        guard = None if self.guard is None else next(i for i, x in enumerate(given) if x is self.guard)
+        graph = Graph(list(given), self.outputs, self.checks)
+        whole = Scan(graph, len(self.carries), len(self.slices), length, guard=guard, **options)(*given.values())
+        return [p.Item(index)(whole) for index in range(len(self.outputs))]
 
-    def summed(self, x: Tensor) -> Later:
-        """The sum of `x` over all steps."""
-        op = x.op
-        if isinstance(op, p.Reshape | p.Transpose | p.Pad) or op is p.ADD:
-            parts = [self.summed(part) for part in x.inputs]
-            return lambda: op(*(part() for part in parts))
-        if isinstance(op, p.Contract):
-            a, b = map(self.stacked, x.inputs)
-            at, product = (x.inputs[0].ndim, op.batch + op.inner), p.Contract(op.batch, op.inner + 1)
-            return lambda: product(_steps_to(a(), at[0]), _steps_to(b(), at[1]))
-        axes = op.axes if isinstance(op, p.Reduce) and op.combine is p.ADD else ()
-        stack = self.stacked(x.inputs[0] if axes else x)
-        return lambda: p.Reduce(p.ADD, (0, *(axis + 1 for axis in axes)))(stack())
+    def _light(self, varying: list[Tensor]) -> set[Tensor]:
+        """The small values that depend on no others, if they would keep a loop over a batch from being tiled."""
+        after = dict(zip(self.carries, self.outputs, strict=False))
+        heavy = {x for x in varying if isinstance(x.op, p.Several) or symbols(*x.shape) or product(x.shape) > LIGHT}
+        while more := {x for x in varying if x not in heavy and heavy & set([after[x]] if x in after else x.inputs)}:
+            heavy |= more
+        light = set(varying) - heavy
+        computes = any(x not in self.slices and not isinstance(x.op, p.View | p.Marker) for x in light)
+        return light if computes and any("batch" in symbols(*x.shape) for x in heavy) else set()
 
+    def _light_part_first(
+        self, varying: list[Tensor], light: set[Tensor], length: Size, options: dict[str, bool]
+    ) -> list[Tensor]:
+        """Two loops, of which the second takes the light values as slices."""
+        after, stacked = dict(zip(self.carries, self.outputs, strict=False)), self.outputs[len(self.carries) :]
+        early, late = ({x: v for x, v in self.carries.items() if (x in light) == side} for side in (True, False))
+        used = [*early, *map(after.__getitem__, late), *stacked]
+        used += [x for node in varying if node not in light for x in node.inputs]
+        handed = [x for x in dict.fromkeys(used) if x in light and x not in self.slices]
 
-def _steps_to(stack: Tensor, axis: int) -> Tensor:
-    return p.Transpose((*range(1, axis + 1), 0, *range(axis + 1, stack.ndim)))(stack)
+        def run(carries: dict[Tensor, Tensor], more: dict[Tensor, Tensor], outputs: list[Tensor]) -> list[Tensor]:
+            checks = [x for x in self.checks if (x in light) == (carries is early)]
+            part = Body(carries, self.slices | more, [after[x] for x in carries] + outputs, checks, None, self.pinned)
+            results = part._scan(part.varying(), length, options)
+            last.update(zip(carries, results, strict=False))
+            return results[len(carries) :]
+
+        last: dict[Tensor, Tensor] = {}
+        stacks = run(late, dict(zip(handed, run(early, {}, handed), strict=True)), stacked)
+        return [last[x] for x in self.carries] + stacks

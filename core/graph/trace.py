@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lamella.core.dims import Size
 from lamella.core.tensor import Tensor
@@ -20,12 +20,16 @@ class Trace:
         initial: A placeholder for each variable's value before the function runs.
         assigned: Each assigned variable's latest value.
         assumptions: Run-time sizes that were taken to be at least 0.
+        counts: The symbol for the number of true elements in each mask that was counted.
+        terms: Values that are added up afterwards, such as losses, by their owners.
     """
 
     initial: dict[Variable, Tensor] = field(default_factory=dict)
     assigned: dict[Variable, Tensor] = field(default_factory=dict)
     checks: list[Tensor] = field(default_factory=list)
     assumptions: set[Size] = field(default_factory=set)
+    counts: dict[Tensor, str] = field(default_factory=dict)
+    terms: dict[Any, list[Tensor]] = field(default_factory=dict)
     in_loop: bool = False
 
     def read(self, variable: Variable) -> Tensor:

@@ -1,6 +1,7 @@
 """The public operations: plain compositions of primitives, with Keras's names and signatures."""
 
 from lamella.core.ops.arithmetic import *
+from lamella.core.ops.branches import *
 from lamella.core.ops.convolution import *
 from lamella.core.ops.creation import *
 from lamella.core.ops.indexing import *

@@ -1,24 +1,79 @@
-"""Loops whose bodies are traced once, so that compile time does not grow with their length."""
+"""Loops over the first axis of tensors. Their bodies are traced once, so compile time does not grow with length."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
+from lamella.core import primitives as p
 from lamella.core import tree
 from lamella.core.convert import as_tensor
 from lamella.core.dims import Size, assume_nonnegative, same, same_shape
 from lamella.core.dtypes import is_float
-from lamella.core.errors import ShapeError, Untraceable, require
+from lamella.core.errors import CarryError, ShapeError, require
+from lamella.core.graph.autodiff import checked_gradients
+from lamella.core.graph.backward import filled
 from lamella.core.graph.graph import placeholder
-from lamella.core.graph.scan import loop
+from lamella.core.graph.looping import Step, slice_of, traced_loop
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.graph.trace import Trace
 from lamella.core.ops.creation import zeros
 from lamella.core.ops.shapes import as_size, stack, unstack
 from lamella.core.state import current, using
-from lamella.core.tensor import Tensor
-from lamella.core.variable import Variable
+from lamella.core.tensor import Grads, Tensor
 
-Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
+
+def tensors(structure: Any) -> Any:
+    return tree.map_structure(as_tensor, structure)
+
+
+def _sequences(xs: Any) -> Any:
+    """Each leaf as a tensor, where a plain list of numbers is one leaf."""
+    return tree.map_structure(as_tensor, xs, is_leaf=lambda x: isinstance(x, list) and tree.is_numbers(x))
+
+
+def alike(who: str, before: Any, after: Any) -> Any:
+    """`after` as tensors in the structure of `before`, whose shapes and dtypes it must have."""
+    old, new = tree.flatten(before), tree.flatten(tensors(after))
+    pairs = zip(old, new, strict=True)
+    if len(old) != len(new) or not all(a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in pairs):
+        raise CarryError(
+            f"{who} got a carry of {[tuple(x.spec) for x in new]} from a step, but expected "
+            f"{[tuple(x.spec) for x in old]}.\nStart with the shapes and dtypes that a step returns."
+        )
+    return tree.pack_sequence_as(before, new)
+
+
+def _length(who: str, xs: Any, length: Any = None) -> Size:
+    lengths: list[Any] = [x.shape[0] if x.shape else None for x in tree.flatten(xs)]
+    lengths += [] if length is None else [as_size(length)]
+    if not lengths or any(size is None or not same(size, lengths[0]) for size in lengths):
+        raise ShapeError(f"{who} got the lengths {lengths}, but expected one length, along axis 0 of every sequence.")
+    require(assume_nonnegative(lengths[0]), who, "length", lengths[0], "at least 0")
+    return as_size(lengths[0])
+
+
+def _scan(who: str, f: Step, init: Any, xs: Any, length: Any = None, **options: bool) -> tuple[Any, Any]:
+    carry, xs = tensors(init), _sequences(xs)
+    length = _length(who, xs, length)
+
+    def step(before: Any, x: Any) -> tuple[Any, Any]:
+        after, y = f(before, x)
+        return alike(who, before, after), tensors(y)
+
+    if current.trace:
+        return traced_loop(current.trace, step, carry, xs, length, None, **options)
+    if length == 0:
+        with using(trace=Trace()):
+            _, y = step(tree.map_structure(placeholder, carry), tree.map_structure(slice_of, xs))
+        return carry, tree.map_structure(lambda x: zeros((0, *x.shape), x.dtype), y)
+    ys, slices = [None] * length, _unstacked(xs, length)
+    for index in range(length)[:: -1 if options.get("reverse") else 1]:
+        carry, ys[index] = step(carry, slices[index])
+    return carry, tree.map_structure(lambda *steps: stack(steps), *ys)
+
+
+def _unstacked(xs: Any, length: int) -> list[Any]:
+    columns = [unstack(x) for x in tree.flatten(xs)]
+    return [tree.pack_sequence_as(xs, [column[index] for column in columns]) for index in range(length)]
 
 
 @deferrable
@@ -29,74 +84,96 @@ def scan(
 
     Everything may be nested. `unroll` is a hint, and changes nothing.
 
-    >>> scan(lambda total, x: (total + x, total + x), 0, as_tensor([1, 2, 3]))[1].numpy()
+    >>> scan(lambda total, x: (total + x, total + x), 0, [1, 2, 3])[1].numpy()
     array([1, 3, 6], dtype=int32)
     """
-    carry, xs = tree.map_structure(as_tensor, (init, xs))
-    lengths: list[Any] = [x.shape[0] if x.shape else None for x in tree.flatten(xs)]
-    lengths += [] if length is None else [as_size(length)]
-    if not lengths or any(size is None or not same(size, lengths[0]) for size in lengths):
-        raise ShapeError(f"scan got the lengths {lengths}, but expected one, from axis 0 of `xs` or from `length`.")
-
-    require(assume_nonnegative(lengths[0]), "scan", "length", lengths[0], "at least 0")
-
-    def step(before: Any, x: Any) -> tuple[Any, Any]:
-        after, y = tree.map_structure(as_tensor, tuple(f(before, x)))
-        old, new = tree.flatten(before), tree.flatten(after)
-        if len(old) != len(new) or not all(
-            a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in zip(old, new, strict=True)
-        ):
-            raise ShapeError(
-                f"scan got a carry of {[tuple(x.spec) for x in new]} from a step, but expected "
-                f"{[tuple(x.spec) for x in old]}.\nGive `init` the shapes and dtypes that a step returns."
-            )
-        return tree.pack_sequence_as(before, new), y
-
-    if current.trace:
-        return _traced(current.trace, step, carry, xs, lengths[0], reverse)
-    return _eager(step, carry, xs, lengths[0], reverse)
+    return _scan("scan", f, init, xs, length, reverse=bool(reverse))
 
 
-def _slice_of(x: Tensor) -> Tensor:
-    return Tensor(x.shape[1:], x.dtype)
+@deferrable
+def map(f: Callable[[Any], Any], xs: Any) -> Any:
+    """`f` of each element along axis 0 of `xs`, stacked."""
+    return _scan("map", lambda _, x: (None, f(x)), None, xs)[1]
 
 
-def _eager(step: Step, carry: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
-    if length == 0:
-        with using(trace=Trace()):
-            _, y = step(tree.map_structure(placeholder, carry), tree.map_structure(_slice_of, xs))
-        return carry, tree.map_structure(lambda x: zeros((0, *x.shape), x.dtype), y)
-    ys: list[Any] = [None] * length
-    slices = [unstack(x) for x in tree.flatten(xs)]
-    for index in range(length)[:: -1 if reverse else 1]:
-        carry, ys[index] = step(carry, tree.pack_sequence_as(xs, [x[index] for x in slices]))
-    return carry, tree.map_structure(lambda *steps: stack(steps), *ys)
+def fold(who: str, fn: Callable[[Any, Any], Any], elems: Any, initializer: Any, reverse: bool) -> Any:
+    """Steps that change the accumulator's shape or type are taken before the loop."""
+    rest, total = _sequences(elems), tensors(initializer)
+    length, end, others = _length(who, rest), -reverse, slice(None, -1) if reverse else slice(1, None)
+    taken = 0
+    if initializer is None:
+        require(assume_nonnegative(length - 1), who, "elems", "no elements", "at least one, or an initializer")
+        total, taken = tree.map_structure(lambda x: x[end], rest), 1
+        rest = tree.map_structure(lambda x: x[others], rest)
+    if not current.trace:
+        for x in _unstacked(rest, int(length) - taken)[:: -1 if reverse else 1]:
+            total = tensors(fn(total, x))
+        return total
+    while length != taken:
+        try:
+            return _scan(who, lambda a, x: (fn(a, x), None), total, rest, reverse=reverse)[0]
+        except CarryError:
+            if taken > 2:  # it may never settle, so the length must be known
+                length = int(length)
+        total, taken = tensors(fn(total, tree.map_structure(lambda x: x[end], rest))), taken + 1
+        rest = tree.map_structure(lambda x: x[others], rest)
+    return total
 
 
-def _traced(outer: Trace, step: Step, init: Any, xs: Any, length: Size, reverse: bool) -> tuple[Any, Any]:
-    # A variable that the body assigns, such as a random counter, becomes one more carry.
-    variables: dict[Variable, Tensor] = {}
-    while True:
-        carry, x = tree.map_structure(placeholder, init), tree.map_structure(_slice_of, xs)
-        inner = outer.nested()
-        inner.assigned |= variables
-        with using(trace=inner):
-            after, y = step(carry, x)
-        changed = [
-            v for v, value in inner.assigned.items() if v not in variables and outer.assigned.get(v) is not value
-        ]
-        if not changed:
-            break
-        if current.tapes and (
-            weights := [variable.path for variable in changed if variable.trainable and is_float(variable.dtype)]
-        ):
-            raise Untraceable(f"it assigns the trainable {weights} inside a loop that may be differentiated")
-        variables |= {variable: Tensor(variable.shape, variable.dtype) for variable in changed}
+@deferrable
+def foldl(fn: Callable[[Any, Any], Any], elems: Any, initializer: Any = None) -> Any:
+    """Runs `a = fn(a, x)` for each `x` along axis 0 of `elems`, from `initializer` or else from the first `x`.
 
-    carries = {before: outer.read(variable) for variable, before in variables.items()}
-    carries |= dict(zip(tree.flatten(carry), tree.flatten(init), strict=True))
-    outputs = [inner.assigned[variable] for variable in variables] + tree.flatten((after, y))
-    slices = dict(zip(tree.flatten(x), tree.flatten(xs), strict=True))
-    last, stacks = loop(carries, slices, outputs, inner.checks, length, reverse)
-    outer.assigned |= dict(zip(variables, last, strict=False))
-    return tree.pack_sequence_as(init, last[len(variables) :]), tree.pack_sequence_as(y, stacks)
+    >>> int(foldl(lambda a, x: 2 * (a + x), [1, 2, 3, 4, 5, 6]))
+    208
+    """
+    return fold("foldl", fn, elems, initializer, reverse=False)
+
+
+@deferrable
+def foldr(fn: Callable[[Any, Any], Any], elems: Any, initializer: Any = None) -> Any:
+    """`foldl`, from the last element to the first."""
+    return fold("foldr", fn, elems, initializer, reverse=True)
+
+
+@deferrable
+def recurrent(
+    cell_fn: Callable[..., tuple[Any, Any]],
+    theta: Any,
+    state0: Any,
+    inputs: Any,
+    cell_grad: Callable[..., tuple[Any, Any, Any]] | None = None,
+) -> tuple[Any, Any]:
+    """Runs `state, extras = cell_fn(theta, state, x)` along axis 0 of `inputs`; gives (all states, the last).
+
+    Compiled, its gradient keeps only the states, and repeats each step with the same random draws.
+
+    Args:
+        cell_grad: Replaces the repeat. From `(theta, state, x, extras, d_next_state)` it gives the
+            gradients of `(theta, state, x)`.
+
+    >>> recurrent(lambda theta, s, x: (theta * s + x, None), 0.5, 0.0, [1.0, 2.0, 3.0])[0].numpy()
+    array([1.  , 2.5 , 4.25], dtype=float32)
+    """
+    theta = tensors(theta)
+
+    def step(state: Any, x: Any) -> tuple[Any, Any]:
+        after, extras = cell_fn(theta, state, x)
+        after = alike("recurrent", state, after)
+        after = _with_rule(cell_grad, (theta, state, x), tensors(extras), after) if cell_grad else after
+        return after, after
+
+    last, states = _scan("recurrent", step, state0, inputs, recompute=True)
+    return states, last
+
+
+def _with_rule(cell_grad: Callable[..., Any], arguments: tuple[Any, ...], extras: Any, state: Any) -> Any:
+    sources, results, extras = tree.flatten(arguments), tree.flatten(state), tree.map_structure(p.Saved(), extras)
+
+    def rule(dy: dict[int, Tensor]) -> Grads:
+        upstream = tree.pack_sequence_as(state, [dy.get(i, filled(0, y)) for i, y in enumerate(results)])
+        given = tree.leaves_like(arguments, tuple(cell_grad(*arguments, extras, upstream)))
+        floats = [dx if is_float(x.dtype) else None for dx, x in zip(given, sources, strict=True)]
+        return [*checked_gradients("recurrent", floats, sources), *[None] * len(tree.flatten(extras))]
+
+    return tree.pack_sequence_as(state, p.with_gradient(rule, results, sources + tree.flatten(extras)))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lamella.core.device import Array, ArrayModule
-from lamella.core.dims import Shape, Size, assume_nonnegative
+from lamella.core.dims import Shape, Size, assume_nonnegative, symbol
 from lamella.core.errors import ShapeError
 from lamella.core.primitives.elementwise import broadcast_shapes
 from lamella.core.tensor import Grads, Op, Spec, Tensor
@@ -97,3 +97,16 @@ class Argsort(Op):
 
     def evaluate(self, xp: ArrayModule, x: Array) -> Array:
         return xp.argsort(x, self.axis, kind="stable").astype("int32")
+
+
+@dataclass(frozen=True)
+class Nonzero(Op):
+    """The flat positions of the true elements. Their number sets the symbol `count`."""
+
+    count: str
+
+    def infer(self, mask: Tensor) -> Spec:
+        return Spec((symbol(self.count) if mask.array is None else int(mask.array.sum()),), "int32")
+
+    def evaluate(self, xp: ArrayModule, mask: Array) -> Array:
+        return xp.flatnonzero(mask).astype("int32")

@@ -33,14 +33,69 @@ class Read(Marker):
     variable: Any = field(repr=False)
 
 
+class Saved(Marker):
+    """A value that a loop keeps for its gradient, even if it recomputes the others."""
+
+
 @dataclass(frozen=True, eq=False)
-class CustomGradient(Marker):
-    """Takes a result and the arguments it came from, and sends gradients to those by `rule`."""
+class Several(Op):
+    """A primitive with several results, which `Item` picks. Their gradients come as a dict, by index.
 
-    rule: Callable[[Tensor], Grads] = field(repr=False)
+    Attributes:
+        wanted: When it is evaluated, the results that are read.
+    """
 
-    def gradient(self, dy: Tensor, y: Tensor, *inputs: Tensor) -> Grads:
-        return None, *self.rule(dy)
+    wanted: tuple[int, ...] = field(default=(), kw_only=True, repr=False)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def infer(self, *inputs: Tensor) -> Spec:
+        return Spec((), "float32")  # stands for all the results, and lets gradients through
+
+    def result(self, index: int, *inputs: Tensor) -> Spec:
+        raise NotImplementedError
+
+    def _is_symbolic(self) -> bool:
+        return True  # so that a trace never takes it for one constant
+
+
+@dataclass(frozen=True)
+class Item(Op):
+    index: int
+
+    def infer(self, whole: Any) -> Spec:
+        return Spec(*whole.op.result(self.index, *whole.inputs))
+
+    def run(self, *arrays: Array) -> Array:
+        return arrays[0][self.index]
+
+    def gradient(self, dy: Tensor, y: Tensor, whole: Tensor) -> Any:
+        return ({self.index: dy},)
+
+
+@dataclass(frozen=True, eq=False)
+class CustomGradient(Several):
+    """Gives its first `count` operands back, and sends their gradients to the others by `rule`."""
+
+    rule: Callable[[dict[int, Tensor]], Grads] = field(repr=False)
+    count: int
+
+    def result(self, index: int, *inputs: Tensor) -> Spec:
+        return inputs[index].spec
+
+    def evaluate(self, xp: ArrayModule, *arrays: Array) -> Array:
+        return arrays
+
+    def gradient(self, dy: dict[int, Tensor], y: Tensor, *inputs: Tensor) -> Grads:
+        return *[None] * self.count, *self.rule(dy)
+
+
+def with_gradient(rule: Callable[[dict[int, Tensor]], Grads], ys: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
+    """The same values, whose gradients go to `sources` by the rule."""
+    if not (current.trace or current.tapes):
+        return ys
+    whole = CustomGradient(rule, len(ys))(*ys, *sources)
+    return [Item(index)(whole) for index in range(len(ys))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from lamella.core.compiler.program import Program
 from lamella.core.dims import BATCH
 from lamella.core.graph import scan
 from lamella.core.tensor import Op, Spec
-from tests.core import op_table
+from tests.core import op_table, test_control_flow
 from tests.core.op_table import CASES
 from tests.helpers import assert_close, floats
 
@@ -62,13 +62,13 @@ def test_every_primitive_is_in_the_table():
     declared |= {
         x for module in (primitives, scan) for x in vars(module).values() if inspect.isclass(x) and issubclass(x, Op)
     }
-    abstract = {Op, primitives.Elementwise, primitives.View, primitives.Product}
-    tested_apart = {primitives.THREEFRY, primitives.Read}  # in test_random and test_autodiff
+    abstract = {Op, primitives.Elementwise, primitives.View, primitives.Product, primitives.Several}
+    tested_apart = {primitives.THREEFRY, primitives.Read, primitives.Nonzero, primitives.Saved}
     assert declared - used == abstract | tested_apart
 
 
 def test_every_public_op_is_in_the_table():
-    source = inspect.getsource(op_table)
+    source = inspect.getsource(op_table) + inspect.getsource(test_control_flow)
     in_table = {name.partition("-")[0] for name in CASES}
     missing = {name for name in ops.__all__ if name not in in_table and f"ops.{name}(" not in source}
     assert missing == {"convert_to_numpy", "convert_to_tensor", "is_tensor"}

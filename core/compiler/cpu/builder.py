@@ -117,6 +117,11 @@ class Builder:
         self.do(f"br label %{i}.again\n{i}.again:\n%{i}.next = add nsw i64 %{i}, {stride}")
         self.do(f"br i1 {self.new(f'icmp slt i64 %{i}.next, {last}')}, label %{i}.body, label %{i}.end\n{i}.end:")
 
+    def break_unless(self, condition: str, counter: Size) -> None:
+        """Leaves the loop that yielded `counter`."""
+        label = self.name()
+        self.do(f"br i1 {condition}, label %{label}.on, label %{counter}.end\n{label}.on:")
+
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
         label = self.name()

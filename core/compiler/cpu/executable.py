@@ -31,7 +31,9 @@ class Executable:
         self.stages = list(stages_in(compute + commit))
         self.kernels = [kernel for stage in self.stages for kernel in stage.kernels]
         self.parallel = any(stage.chunks > 1 for stage in self.stages)
-        module = Module(target, dict(sizes), {*self.lowered.inputs[: job.streamed], *self.lowered.outputs})
+        planner = Planner(compute + commit, target.threads if self.parallel else 1)
+        streamed = {*self.lowered.inputs[: job.streamed], *self.lowered.outputs}
+        module = Module(target, dict(sizes) | planner.tiles(dict(sizes)), streamed)
         text = module.text(compute, commit)
         debug(2, lambda: f"{len(self.kernels)} kernels in stages of {[stage.chunks for stage in self.stages]} chunks")
         debug(3, lambda: text)
@@ -39,8 +41,8 @@ class Executable:
         self.run = self.code.function("run", ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         if self.parallel:
             pool_code(target)
-        planner = Planner(compute + commit, module.workspaces, target.threads if self.parallel else 1)
-        self.plan = lru_cache(64)(lambda sizes: planner.plan(dict(sizes)))
+        workspaces = module.workspaces
+        self.plan = lru_cache(64)(lambda sizes: planner.plan(dict(sizes), workspaces))
 
     def frame(self) -> "Frame":
         return Frame(self)

@@ -4,7 +4,8 @@ The code holds no address. Everything comes through a frame: an array of int64 w
 each size, buffer and setting.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 from lamella.core.compiler.cpu.builder import Builder
@@ -44,13 +45,13 @@ class Module:
         code = Builder()
         with flushing_denormals(code, self.target) as restore, code.loop(symbol("start"), symbol("stop")) as step:
             self._set(code, "step", step)
-            self._steps(code, compute)
+            self._steps(code, compute, {"step": step})
             failed = code.new(f"load atomic i64, ptr {self._slot(code, 'failed')} monotonic, align 8")
             with code.when(code.new(f"icmp ne i64 {failed}, 0")):
                 restore()
                 code.leave(f"i64 {code.size(step)}")
             with code.when(code.compare("ne", symbol("commit"), 0)):
-                self._steps(code, commit)
+                self._steps(code, commit, {"step": step})
         self._declarations |= code.declarations
         body = code.text(self._prologue(code, {"start", "stop"}), "i64 %stop")
         run = f"define i64 @run(ptr %frame, i64 %start, i64 %stop) #0 {body}"
@@ -83,12 +84,31 @@ class Module:
         self._declarations |= code.declarations
         return self._functions.setdefault(f"({parameters}) #0 {code.text(prologue)}", f"{prefix}{len(self._functions)}")
 
-    def _steps(self, code: Builder, steps: Sequence[Step]) -> None:
+    def _address(self, code: Builder, buffer: Buffer, values: Mapping[str, Size]) -> str:
+        """Where a buffer that all threads share begins, at this step."""
+        offset = values.get("step", symbol("step")) * buffer.bytes if buffer in self.streamed else 0
+        return code.pointer("i8", self._get(code, buffer), offset)
+
+    @contextmanager
+    def _repeating(self, code: Builder, loop: Loop, values: dict[str, Size]) -> Iterator[dict[str, Size]]:
+        """Runs the block for each step that is not skipped. Yields `values`, with the counter."""
+        with code.loop(0, loop.length) as counter:
+            values = values | {loop.counter: counter}
+            if loop.guard:
+                buffer, offset = loop.guard.data
+                flag = code.pointer("i8", self._address(code, buffer, values), substitute(offset, values))
+                going = code.new(f"icmp ne i8 {code.new(f'load i8, ptr {flag}')}, 0")
+                if loop.stops:
+                    code.break_unless(going, counter)
+            with code.when(going) if loop.guard else nullcontext():
+                yield values
+
+    def _steps(self, code: Builder, steps: Sequence[Step], values: dict[str, Size]) -> None:
         for step in steps:
             if isinstance(step, Repeat):
-                with code.loop(0, step.length) as counter:
-                    self._set(code, step.counter, counter)
-                    self._steps(code, step.body)
+                with self._repeating(code, step.loop, values) as inner:
+                    self._set(code, step.loop.counter, inner[step.loop.counter])
+                    self._steps(code, step.body, inner)
             elif step.chunks == 1:
                 code.do(f"call void @{self._stage(step)}(ptr %frame, i64 0, i64 0)")
             else:
@@ -104,7 +124,7 @@ class Module:
                 start, code.choose(code.compare("eq", start, stop), stop + 1, stop), symbol(stage.tile)
             ) as first:
                 tile = {"first": first, "count": code.smaller(symbol(stage.tile), stop - first), "done": first - start}
-                self._statements(code, stage, stage.statements, tile)
+                self._statements(code, stage, stage.statements, tile | {"tile": symbol(stage.tile)})
         else:
             with code.when(code.compare("eq", CHUNK, 0)):
                 self._statements(code, stage, stage.statements, {})
@@ -117,14 +137,14 @@ class Module:
     def _statements(self, code: Builder, stage: Stage, statements: list[Statement], values: dict[str, Size]) -> None:
         for statement in statements:
             if isinstance(statement, Loop):
-                with code.loop(0, statement.length) as counter:
-                    self._statements(code, stage, statement.body, values | {statement.counter: counter})
+                with self._repeating(code, statement, values) as inner:
+                    self._statements(code, stage, statement.body, inner)
             else:
                 self._call(code, stage, statement, values, 1)
 
     def _call(self, code: Builder, stage: Stage, kernel: Kernel, values: dict[str, Size], chunks: int) -> None:
         used = buffers(kernel.reads + kernel.writes)
-        rows = max(self.sizes.get("batch", 1) // stage.chunks, 1)
+        rows = self.sizes.get(stage.tile or "", 1)
         name, free = self._kernel(kernel, used, rows, chunks)
         own = symbol("thread") * symbol("thread_bytes")
         arguments = [
@@ -132,8 +152,8 @@ class Module:
             f"ptr {code.pointer('i8', self._get(code, 'workspace'), own)}",
         ]
         for buffer in used:
-            offset = own if buffer in stage.private else symbol("step") * buffer.bytes if buffer in self.streamed else 0
-            arguments.append(f"ptr {code.pointer('i8', self._get(code, buffer), offset)}")
+            shared = self._address(code, buffer, values)
+            arguments.append(f"ptr {code.pointer('i8', shared, own if buffer in stage.private else 0)}")
         arguments += [f"i64 {code.size(substitute(symbol(name), values))}" for name in free]
         start = code.new(code.call("i64", "llvm.readcyclecounter")) if self.timed else None
         code.do(f"call void @{name}({', '.join(arguments)})")
@@ -150,7 +170,7 @@ class Module:
             pointers = {buffer: f"%buffer{index}" for index, buffer in enumerate(generic.values())}
             code = Vectors(dict(pointers), set(buffers(kernel.writes)))
             kernel = kernel.with_axes_merged().changed(expand)
-            arguments = code, kernel, self.target, {**self.sizes, "count": rows}, chunks
+            arguments = code, kernel, self.target, {**self.sizes, "count": rows, "tile": rows}, chunks
             next(nest for kind in (SparseContraction, Contraction, Loops) if (nest := kind(*arguments)).fits()).emit()
             self.workspaces += code.workspaces
             parameters = ["ptr %failed", *(f"ptr noalias {name}" for name in ("%workspace", *pointers.values()))]

@@ -21,7 +21,7 @@ class Executable:
         self.lowered, constants = lower(job.graph, job.updated)
         self.constants = {buffer: self.cupy.asarray(array) for buffer, array in constants.items()}
         self.module = Module(self.lowered, dict(sizes), {*self.lowered.inputs[: job.streamed], *self.lowered.outputs})
-        self.lifetimes = lifetimes([statement] for statement in self.module.statements)
+        self.lifetimes = lifetimes(self.module.statements)
         self._compiled = cache(self._compile)
         self.code(dict(sizes))
 

@@ -1,0 +1,72 @@
+"""Weights that many small products read are laid out once, beforehand, in the order of their use."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from lamella.core.compiler.cpu.contraction import register_tile
+from lamella.core.compiler.cpu.target import Target
+from lamella.core.compiler.kernel import (
+    ROW,
+    Buffer,
+    Kernel,
+    Loop,
+    Place,
+    Statement,
+    buffers,
+    dense_strides,
+    moved,
+    stride,
+)
+from lamella.core.dims import product, resolve, symbol, symbols
+
+REUSES = 64
+"""A copy pays once each element is used this often."""
+
+
+def with_weights_packed(statements: list[Statement], target: Target, sizes: Mapping[str, int]) -> list[Statement]:
+    """For products inside loops, and for those that slide over positions, since their tiles have few rows."""
+    packed: list[Statement] = []
+    for statement in statements:
+        written = set(buffers(statement.writes))
+
+        def change(kernel: Kernel, repeats: int = 1, written: set[Buffer] = written) -> Kernel:
+            if parts := _split(kernel, written, target, sizes, repeats):
+                packed.append(parts[0])
+            return parts[1] if parts else kernel
+
+        if isinstance(statement, Loop):
+            repeats = resolve(statement.length, sizes)
+            statement = statement.with_kernels(lambda kernel, repeats=repeats: change(kernel, repeats))  # type: ignore[misc]
+        elif ROW in statement.axes and len(statement.axes) > 2:
+            statement = change(statement)
+        packed.append(statement)
+    return packed
+
+
+def _split(
+    kernel: Kernel, written: set[Buffer], target: Target, sizes: Mapping[str, int], repeats: int
+) -> tuple[Kernel, Kernel] | None:
+    """A kernel that copies the weight into panels of columns, and the product that reads those."""
+    if not kernel.factors or not kernel.axes:
+        return None
+    *others, columns = kernel.axes
+    left, weight = sorted(kernel.factors, key=lambda x: stride(x, columns) != 0)
+    loops, width = kernel.axes | kernel.reduced, kernel.axes[columns]
+    if stride(left, columns) != 0 or weight.data.buffer in written or not isinstance(width, int):
+        return None
+    if ROW in symbols(weight.data.offset) or not symbols(weight.data.offset) <= {*loops, *sizes}:
+        return None
+    rows = resolve(product(loops[axis] for axis in others if stride(weight, axis) == 0), sizes)
+    if rows * repeats < REUSES or (rows == 1 and stride(weight, columns) == 1):
+        return None
+
+    panel = register_tile(width, weight.dtype, target)[0] if rows > 1 else width
+    panel = width if width % panel else panel
+    split = {columns: symbol("panel") * panel + symbol(columns)} if panel < width else {}
+    outer = {axis: loops[axis] for axis in others} | ({"panel": width // panel} if split else {})
+    weight = moved(weight, split)
+    axes = {axis: size for axis, size in (outer | kernel.reduced).items() if stride(weight, axis) != 0} | {columns: panel}
+    shape = tuple(axes.values())
+    copy = Place(Buffer(weight.dtype, product(shape)), dense_strides(shape)).at(tuple(map(symbol, axes)))
+    kernel = kernel.changed(lambda x: moved(x, split), axes=outer | {columns: panel})
+    return Kernel(axes, {copy: weight}), replace(kernel, body=left * copy)

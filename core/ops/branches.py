@@ -1,0 +1,96 @@
+"""Control flow that depends on values: only the branch that is chosen runs, and only the steps that are needed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lamella.core import primitives as p
+from lamella.core import tree
+from lamella.core.convert import TensorLike, as_tensor, promoted
+from lamella.core.dims import ROOM, Dim, Size, same_shape
+from lamella.core.errors import NeedsRoom, ShapeError
+from lamella.core.graph.looping import traced_loop
+from lamella.core.graph.symbolic import deferrable
+from lamella.core.ops.arithmetic import where
+from lamella.core.ops.creation import arange
+from lamella.core.ops.loops import alike, fold, tensors
+from lamella.core.state import current
+from lamella.core.tensor import Tensor
+
+ENDLESS = 2**62
+
+
+def _truth(who: str, value: TensorLike) -> Tensor:
+    truth = as_tensor(value, "bool")
+    if not same_shape(truth.shape, (1,) * truth.ndim):
+        raise ShapeError(f"{who} got a condition of shape {truth.shape}, but expected one value.\nUse `ops.where`.")
+    return p.Reshape(())(truth)
+
+
+@deferrable
+def cond(pred: TensorLike, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
+    """`true_fn(*operands)` if the scalar `pred` holds, else `false_fn(*operands)`. Both give the same shapes.
+
+    >>> int(cond(9 > 0, lambda x: 2 * x, lambda x: 3 * x + 1, 9))
+    18
+    """
+    chosen, operands, trace = _truth("cond", pred), tensors(operands), current.trace
+    if not trace or chosen.array is not None:
+        return tensors((true_fn if chosen else false_fn)(*operands))
+
+    def branch(function: Callable[..., Any], guard: Tensor) -> Any:
+        return traced_loop(trace, lambda *_: (None, tensors(function(*operands))), None, None, 1, lambda _: guard)[1]
+
+    yes, no = branch(true_fn, chosen), branch(false_fn, ~chosen)
+    (a, structure), (b, other) = tree.take_apart(yes), tree.take_apart(no)
+    if structure != other or not all(same_shape(x.shape, y.shape) for x, y in zip(a, b, strict=True)):
+        shapes = [tree.map_structure(lambda x: str(x.shape[1:]), side) for side in (yes, no)]
+        raise ShapeError(f"cond got {shapes[0]} from one branch and {shapes[1]} from the other, but expected the same.")
+    return structure.unflatten(where(chosen, x[0], y[0]) for x, y in zip(a, b, strict=True))
+
+
+@deferrable
+def while_loop(
+    cond: Callable[..., TensorLike], body: Callable[..., Any], loop_vars: Any, maximum_iterations: TensorLike = None
+) -> Any:
+    """Runs `loop_vars = body(*loop_vars)` while `cond(*loop_vars)` holds. One variable needs no tuple.
+
+    >>> float(while_loop(lambda x: x < 10, lambda x: 2 * x, 1.5))
+    12.0
+    """
+    several = isinstance(loop_vars, tuple | list)
+    first = tensors(loop_vars if several else (loop_vars,))
+
+    def checked(count: Tensor, values: Any) -> tuple[Tensor, Tensor, Any]:
+        going = _truth("while_loop", cond(*values))
+        return going if maximum_iterations is None else going & (count < maximum_iterations), count, values
+
+    def step(carry: Any, _: None) -> tuple[Any, None]:
+        _, count, values = carry
+        return checked(count + 1, alike("while_loop", values, body(*values))), None
+
+    carry = checked(as_tensor(0, "int64"), first)
+    if trace := current.trace:
+        # A gradient needs every step stacked. If there is not room for them all, the run is repeated with more.
+        bounded = current.tapes > 0
+        length: Size = ROOM if bounded else ENDLESS
+        carry, _ = traced_loop(trace, step, carry, None, length, lambda carry: carry[0])
+        if bounded:
+            p.check(~carry[0], carry[1], NeedsRoom)
+    else:
+        while carry[0]:
+            carry, _ = step(carry, None)
+    return carry[2] if several else carry[2][0]
+
+
+@deferrable
+def fori_loop(lower: TensorLike, upper: TensorLike, body_fun: Callable[[Any, Any], Any], init_val: Any) -> Any:
+    """Runs `value = body_fun(i, value)` for each `i` from `lower` up to, and not including, `upper`.
+
+    >>> int(fori_loop(0, 10, lambda i, total: total + i, 0))
+    45
+    """
+    start, stop = promoted(lower, upper)
+    if start.array is not None and (stop.array is not None or isinstance(upper, Dim)):
+        count = upper - int(start) if isinstance(upper, Dim) else max(int(stop) - int(start), 0)
+        return fold("fori_loop", lambda value, i: body_fun(i, value), arange(count) + start, init_val, reverse=False)
+    return while_loop(lambda i, _: i < stop, lambda i, value: (i + 1, body_fun(i, value)), (start, init_val))[1]
