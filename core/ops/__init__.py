@@ -11,3 +11,4 @@ from lamella.core.ops.pooling import *
 from lamella.core.ops.products import *
 from lamella.core.ops.reductions import *
 from lamella.core.ops.shapes import *
+from lamella.core.ops.windows import *

@@ -97,6 +97,10 @@ def nested_loops(x):
     return total
 
 
+def windows(sizes):
+    return np.array([(b, t, min(t + 3, size)) for b, size in enumerate(sizes) for t in range(size)])
+
+
 @lamella.custom_gradient
 def softplus_by_rule(x):
     return ops.log(1 + ops.exp(x)), lambda upstream: upstream * ops.sigmoid(x)
@@ -297,4 +301,11 @@ CASES = {
     "size": Case(lambda x: x * ops.size(x) + ops.ndim(x), lambda x: x * 15 + 2),
     "full": Case(lambda x: ops.full(x.shape, 3) * ops.ones(5) + ops.zeros(()) + x, lambda x: x + 3),
     "full_like": same_name("full_like", 4),
+    "windowing": Case(
+        lambda n: (ops.batch_indices_after_windowing(n, 3), ops.batch_sizes_after_windowing(n, 3)),
+        lambda n: (windows(n), windows(n) @ [0, -1, 1]),
+        [(5,)],
+        low=0,
+        kind="int32",
+    ),
 }
