@@ -13,6 +13,7 @@ from lamella.layers.activations import saturating_sigmoid
 from lamella.layers.calling import shapes_of
 from lamella.layers.initializers import Constant
 from lamella.layers.layer import Layer
+from lamella.layers.segments import frame_mask
 
 SATURATION_LIMIT = 0.9
 
@@ -85,7 +86,7 @@ class NeuralGPUCell(Layer):
     def call(self, inputs: Tensor, training: bool = False, mask: Any = None) -> Tensor:
         self._check(shapes_of(inputs))
         state = ops.cast(inputs, self.dtype)
-        valid = ops.ones(state.shape[:2], "bool") if mask is None else _any_at_position(mask)
+        valid = ops.ones(state.shape[:2], "bool") if mask is None else frame_mask(self, mask, inputs)
         state, cost = self._step(_only(valid, state), valid, training, zero_padding=True)
         self._penalize(cost, valid, 1, state, training)
         return state
@@ -141,7 +142,7 @@ class NeuralGPU(NeuralGPUCell):
         self._check(shapes_of(inputs))
         x = ops.cast(inputs, self.dtype)
         # Written so that a NaN counts as data, and shows in the result.
-        valid = ~(ops.sum(abs(x), range(2, x.ndim)) < 1e-5) if mask is None else _any_at_position(mask)
+        valid = ~(ops.sum(abs(x), range(2, x.ndim)) < 1e-5) if mask is None else frame_mask(self, mask, inputs)
 
         def step(carry: tuple[Tensor, Tensor], active: Tensor) -> tuple[tuple[Tensor, Tensor], None]:
             state, total = carry  # a total for each example: one over the batch would stop the loop being tiled
@@ -159,10 +160,6 @@ class NeuralGPU(NeuralGPUCell):
 
 def _at_least(value: Any, least: int = 1) -> bool:
     return hasattr(value, "__index__") and value >= least
-
-
-def _any_at_position(mask: Tensor) -> Tensor:
-    return ops.any(mask, range(2, mask.ndim))
 
 
 def _only(condition: Tensor, x: Tensor, otherwise: Any = 0) -> Tensor:
