@@ -17,6 +17,7 @@ ROW = "r"
 """The name of the loop axis that runs over the batch."""
 
 Axes: TypeAlias = dict[str, Size]
+Support: TypeAlias = dict[Scalar, Size]
 
 
 @dataclass(eq=False)
@@ -115,6 +116,7 @@ class Kernel:
         stores: From the element to write to its value. All values are read before any is written.
         checks: Conditions that must hold at every point.
         resume: Unless this is 0, the fold starts from what its one store already holds.
+        support: Sizes, each with a limit. The body is 0 unless each is at least 0 and below its limit.
     """
 
     axes: Axes
@@ -124,6 +126,7 @@ class Kernel:
     body: Scalar | None = None
     combine: Elementwise = ADD
     resume: Size = 0
+    support: Support = field(default_factory=dict)
 
     @property
     def results(self) -> list[Scalar]:
@@ -162,7 +165,7 @@ class Kernel:
     @property
     def identity(self) -> Hashable:
         """Equal for kernels that do the same."""
-        tables = (tuple(table.items()) for table in (self.axes, self.reduced, self.stores))
+        tables = (tuple(table.items()) for table in (self.axes, self.reduced, self.stores, self.support))
         return *tables, tuple(self.checks), self.body, self.combine, self.resume
 
     def __str__(self) -> str:
@@ -175,6 +178,7 @@ class Kernel:
         new = transform([*self.sources, *self.stores], change)
         stores = {new[target]: new[value] for target, value in self.stores.items()}
         body = self.body and new[self.body]
+        fields.setdefault("support", {change(position): limit for position, limit in self.support.items()})
         return replace(self, stores=stores, checks=[new[ok] for ok in self.checks], body=body, **fields)
 
     def with_precise_sum(self, sizes: Mapping[str, int]) -> Kernel:
@@ -187,7 +191,7 @@ class Kernel:
 
     def with_axes_merged(self) -> Kernel:
         """The same work in fewer loops: two axes that always move together become one."""
-        formulas = [x for x in walk([*self.sources, *self.stores]) if x.kind in ("load", "size")]
+        formulas = [x for x in walk([*self.sources, *self.stores, *self.support]) if x.kind in ("load", "size")]
         dropped: dict[str, Size] = {}
 
         def merge(axes: Axes) -> Axes:

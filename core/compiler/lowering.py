@@ -21,6 +21,7 @@ from lamella.core.compiler.kernel import (
     Lowered,
     Place,
     Statement,
+    Support,
     dense_strides,
     loop_axes,
     moved,
@@ -112,6 +113,16 @@ def _density(x: Scalar) -> float:
         case "constant", _:
             return float(x.data != 0)
     return 0.25 if x.kind == "eq" else 0.5 if x.dtype == "bool" else x.data.buffer.density if x.kind == "load" else 1
+
+
+def _support(x: Tensor, index: Shape) -> Support:
+    """If `x` is a view of something padded: where the index lies within what was padded, along each axis."""
+    if isinstance(x.op, p.View) and not (isinstance(x.op, p.Reshape) and x.op.groups(x.inputs[0]) is None):
+        return _support(x.inputs[0], x.op.source(index, x.inputs[0]))
+    if not isinstance(x.op, p.Pad):
+        return {}
+    spans = zip(index, x.op.starts, x.op.steps, x.inputs[0].shape, x.shape, strict=True)
+    return {size_of(i - start): size for i, start, step, size, whole in spans if step == 1 and size != whole}
 
 
 def _at_step(stack: Reader, step: Shape) -> Reader:
@@ -224,11 +235,11 @@ class _Lowering:
                 folded, k = loop_axes(tuple(x.shape[axis] for axis in dropped), "k", ROW not in axes)
                 kept, along = iter(index), iter(k)
                 body = self.element(x, tuple(next(along if axis in dropped else kept) for axis in range(x.ndim)))
-                self.fold(node, place, folded, body, combine)
+                self.fold(node, place, folded, body, combine, {})
             case p.Product() as op, [a, b]:
                 folded, k = loop_axes(op.summed(a, b), "k", ROW not in axes)
                 left, right = op.sources(index, k, a, b)
-                self.fold(node, place, folded, self.element(a, left) * self.element(b, right), p.ADD)
+                self.fold(node, place, folded, self.element(a, left) * self.element(b, right), p.ADD, _support(a, left))
             case p.Pad() as op, [x]:
                 self.statements += [zeros] if x.shape != node.shape else []
                 interior = op.interior(x.shape)
@@ -251,10 +262,12 @@ class _Lowering:
                 self.statements.append(Kernel(axes, {place.at(index): value}))
         self.readers[node] = place.at
 
-    def fold(self, node: Tensor, place: Place, folded: Axes, body: Scalar, combine: p.Elementwise) -> None:
+    def fold(
+        self, node: Tensor, place: Place, folded: Axes, body: Scalar, combine: p.Elementwise, support: Support
+    ) -> None:
         (axes, index), result = loop_axes(node.shape), reduced(body.dtype)
         added = {total.at(index): total.at(index) + result for total in self.totals[node]}
-        self.statements.append(Kernel(axes, added or {place.at(index): result}, [], folded, body, combine))
+        self.statements.append(Kernel(axes, added or {place.at(index): result}, [], folded, body, combine, 0, support))
 
     def scatter(self, zeros: Kernel, axes: Axes, target: Scalar, update: Scalar) -> None:
         # An argument marks the store as one that may collide, even if its axis has a single element.

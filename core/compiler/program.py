@@ -49,7 +49,9 @@ class Program:
         graph = Graph(arguments + list(trace.initial.values()), results + list(trace.assigned.values()), trace.checks)
         updated = tuple(position[variable] for variable in trace.assigned)
         self.job = Job(graph, len(arguments), streamed, updated, sorted(trace.assumptions - self.assumptions, key=repr))
-        self._room: Sizes = (("room", FIRST_ROOM),) if any("room" in x.op.symbols() for x in graph.operations) else ()
+        self._room: Sizes = (
+            (("room", FIRST_ROOM),) if any(x.op and "room" in x.op.symbols() for x in graph.operations) else ()
+        )
         self._tuned_for: dict[str, int] | None = None
         self._idle: list[Frame] = []
 

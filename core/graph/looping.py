@@ -37,7 +37,6 @@ def traced_loop(
     while True:
         since, inner = next(clock), outer.nested()
         carry, x = tree.map_structure(placeholder, init), tree.map_structure(slice_of, xs)
-        variables = {variable: Tensor(variable.shape, variable.dtype) for variable in variables}
         inner.assigned |= variables
         with using(trace=inner):
             after, y = step(carry, x)
@@ -48,7 +47,7 @@ def traced_loop(
             break
         if current.tapes and (weights := [v.path for v in changed if v.trainable and is_float(v.dtype)]):
             raise Untraceable(f"it assigns the trainable {weights} inside a loop that may be differentiated")
-        variables |= dict.fromkeys(changed)
+        variables |= {variable: Tensor(variable.shape, variable.dtype) for variable in changed}
 
     carries = {before: outer.read(variable) for variable, before in variables.items()}
     carries |= dict(zip(tree.flatten(carry), tree.flatten(init), strict=True))

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from itertools import pairwise
 from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.device import to_host
-from lamella.core.dims import product
+from lamella.core.dims import product, symbols
 from lamella.core.graph.graph import Graph, is_constant, placeholder
 from lamella.core.graph.trace import Trace
 from lamella.core.state import using
@@ -81,6 +82,34 @@ def drop_single_reduction(node: Tensor) -> Tensor | None:
     return None
 
 
+def join_pads(node: Tensor) -> Tensor | None:
+    """A sum of padded blocks that lie end to end, as the gradient of a split is, is their concatenation."""
+    pending, pads = [node], list[Any]()
+    while pending and node.op is p.ADD:
+        term = pending.pop()
+        if term.shape != node.shape or not (term.op is p.ADD or isinstance(term.op, p.Pad)) or len(pads) > 64:
+            return None
+        pending += term.inputs if term.op is p.ADD else ()
+        pads += [] if term.op is p.ADD else [term]
+    axes = {axis for x in pads for axis, size in enumerate(x.inputs[0].shape) if size != node.shape[axis]}
+    if len(axes) != 1 or any(set(x.op.steps) != {1} or symbols(*x.op.starts) for x in pads):
+        return None
+    (axis,), pads = axes, sorted(pads, key=lambda x: x.op.starts)
+    if any(a.op.starts[axis] + a.inputs[0].shape[axis] != b.op.starts[axis] for a, b in pairwise(pads)):
+        return None
+    whole = p.Concatenate(axis)
+    parts = [part for x in pads for part in (x.inputs[0].inputs if x.inputs[0].op == whole else x.inputs)]
+    return p.Pad(pads[0].op.starts, pads[0].op.steps, node.shape)(whole(*parts))
+
+
+def pad_before_convolving(node: Tensor) -> Tensor | None:
+    """Kernels test no bounds: they read a copy with a border of zeros, which convolutions may share."""
+    match node:
+        case Tensor(p.Convolve(strides, dilations, padding) as op, [x, kernel]) if padding:
+            return p.Convolve(strides, dilations)(op.padded(x), kernel)
+    return None
+
+
 RULES: list[Callable[[Tensor], Tensor | None]] = [
     drop_marker,
     drop_idle_movement,
@@ -88,6 +117,8 @@ RULES: list[Callable[[Tensor], Tensor | None]] = [
     broadcast_last,
     drop_unit_factor,
     drop_single_reduction,
+    join_pads,
+    pad_before_convolving,
 ]
 
 

@@ -130,7 +130,7 @@ class Body:
             return self._light_part_first(varying, light, length, options)
         return self._scan(varying, length, options)
 
-    def _scan(self, varying: list[Tensor], length: Size, options: dict[str, bool]) -> list[Tensor]:
+    def _scan(self, varying: list[Tensor], length: Size, options: dict[str, Any]) -> list[Tensor]:
         given = self.carries | self.slices
         used = self.outputs + [x for node in varying[len(given) :] for x in node.inputs]
         inside = set(varying)
@@ -151,7 +151,7 @@ class Body:
         return light if computes and any("batch" in symbols(*x.shape) for x in heavy) else set()
 
     def _light_part_first(
-        self, varying: list[Tensor], light: set[Tensor], length: Size, options: dict[str, bool]
+        self, varying: list[Tensor], light: set[Tensor], length: Size, options: dict[str, Any]
     ) -> list[Tensor]:
         """Two loops, of which the second takes the light values as slices."""
         after, stacked = dict(zip(self.carries, self.outputs, strict=False)), self.outputs[len(self.carries) :]

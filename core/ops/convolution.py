@@ -8,7 +8,6 @@ from lamella.core.convert import TensorLike, floating
 from lamella.core.dims import Dim, Size, same, static
 from lamella.core.errors import ShapeError, require
 from lamella.core.graph.symbolic import deferrable
-from lamella.core.ops.indexing import pad
 from lamella.core.ops.shapes import moveaxis, reshape
 from lamella.core.tensor import Tensor
 
@@ -93,11 +92,10 @@ def conv(
     groups = int(x.shape[-1]) // channels
     fits = groups and groups * channels == x.shape[-1] and filters % groups == 0
     _check_channels("conv", fits, x, kernel, "channels / groups, a multiple of groups")
-    if padding == "same":
-        reach = [(size - 1) * gap for size, gap in zip(window, gaps, strict=True)]
-        x = pad(x, [(0, 0), *map(same_padding, x.shape[1:-1], reach, steps), (0, 0)])
+    reach = [(size - 1) * gap for size, gap in zip(window, gaps, strict=True)]
+    border = zip(*map(same_padding, x.shape[1:-1], reach, steps), strict=True) if padding == "same" else ()
     grouped = moveaxis(reshape(kernel, (*window, channels, groups, filters // groups)), -2, -3)
-    y = p.Convolve(steps, gaps)(reshape(x, (*x.shape[:-1], groups, channels)), grouped)
+    y = p.Convolve(steps, gaps, *border)(reshape(x, (*x.shape[:-1], groups, channels)), grouped)
     return from_channels_last(reshape(y, (*y.shape[:-2], filters)), data_format)
 
 

@@ -71,10 +71,22 @@ class Contract(Product):
 
 @dataclass(frozen=True)
 class Convolve(Product):
-    """Unpadded: `(rows, *space, groups, in)` by `(*window, groups, in, out)` gives `(rows, *space, groups, out)`."""
+    """`(rows, *space, groups, in)` by `(*window, groups, in, out)` gives `(rows, *space, groups, out)`.
+
+    Space may be extended by zeros, `before` and `after` it, of which the input's gradient then computes nothing.
+    """
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
+    before: Shape = ()
+    after: Shape = ()
+
+    def _border(self, x: Shape) -> Pad:
+        before, after = ((0, *(side or [0] * len(self.strides)), 0, 0) for side in (self.before, self.after))
+        return Pad(before, (1,) * len(x), tuple(a + size + b for a, size, b in zip(before, x, after, strict=True)))
+
+    def padded(self, x: Tensor) -> Tensor:
+        return self._border(x.shape)(x) if self.before else x
 
     def summed(self, x: Tensor, kernel: Tensor) -> Shape:
         return (*kernel.shape[:-3], kernel.shape[-2])
@@ -93,9 +105,11 @@ class Convolve(Product):
         return tuple(size // stride + 1 for size, stride in zip(slack, self.strides, strict=True))
 
     def infer(self, x: Tensor, kernel: Tensor) -> Spec:
-        return Spec((x.shape[0], *self._space(x.shape, kernel.shape), x.shape[-2], kernel.shape[-1]), x.dtype)
+        space = self._space(self._border(x.shape).shape, kernel.shape)
+        return Spec((x.shape[0], *space, x.shape[-2], kernel.shape[-1]), x.dtype)
 
     def evaluate(self, xp: ArrayModule, x: Array, kernel: Array) -> Array:
+        x = self._border(x.shape).evaluate(xp, x) if self.before else x
         space = self._space(x.shape, kernel.shape)
         y = xp.zeros((len(x), *space, x.shape[-2], kernel.shape[-1]), x.dtype)
         for tap in grid(*map(range, kernel.shape[:-3])):
@@ -105,9 +119,11 @@ class Convolve(Product):
         return y
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor, kernel: Tensor) -> Grads:
+        border = self._border(x.shape).starts[1:-2]
+        starts = tuple(reach - before for reach, before in zip(self._reach(kernel.shape[:-3]), border, strict=True))
         return (
-            lambda: self.transposed(dy, kernel, x.shape[1:-2], self._reach(kernel.shape[:-3])),
-            lambda: self._kernel_gradient(dy, x, kernel),
+            lambda: self.transposed(dy, kernel, x.shape[1:-2], starts),
+            lambda: self._kernel_gradient(dy, self.padded(x), kernel),
         )
 
     def transposed(self, y: Tensor, kernel: Tensor, space: Shape, starts: Shape) -> Tensor:

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from lamella.core.compiler.cpu.loops import LIGHT, Loops, vector_cells
 from lamella.core.compiler.cpu.nest import Nest, Point
+from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.vectors import Cell, Value
 from lamella.core.compiler.kernel import Buffer, Kernel, Place, dense_strides, moved, stride
 from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
@@ -21,6 +22,28 @@ from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, walk
 
 FIRST_LEVEL_BYTES = 32 * 1024
+SLAB = 256
+
+
+def _cycles(height: int, vectors: int) -> float:
+    """For one term of a register tile: two multiply-adds or two loads a cycle, and four cycles for each sum."""
+    return max(height * vectors / 2, (height + vectors) / 2, 4) + vectors / 4 if height else 0
+
+
+def register_tile(columns: int, dtype: str, target: Target) -> tuple[int, int]:
+    """The width and the height that cover this many columns soonest."""
+    lanes, usual = target.lanes(dtype), target.registers // 8
+    count = max(-(-columns // lanes), 1)
+
+    def height(vectors: int) -> int:
+        return min((target.registers - vectors - 1) // vectors, 12)
+
+    def cost(vectors: int) -> float:
+        tall = height(vectors)
+        return (count // vectors * _cycles(tall, vectors) + count % vectors * _cycles(tall, 1)) / tall
+
+    vectors = min((min(count, n) for n in (usual, usual + 1, usual - 1)), key=cost)
+    return vectors * lanes, height(vectors)
 
 
 class Contraction(Nest):
@@ -34,19 +57,44 @@ class Contraction(Nest):
         self.reusing = [axis for axis in others if stride(self.right, axis) == 0]
         if stride(self.left, self.columns) != 0 or not self.reusing or self.extent(self.columns) < 4:
             return False
-        self.rows = max(reversed(self.reusing), key=lambda axis: min(self.extent(axis), 8))
+        self.width, self.height = register_tile(self.extent(self.columns), self.right.dtype, self.target)
+        self.rows = min(reversed(self.reusing), key=self.cost)
         return True
+
+    def cost(self, rows: str) -> float:
+        """Roughly the cycles for each row and term, with tiles along this axis."""
+        count, vectors = max(self.extent(rows), 1), self.width // self.target.lanes(self.right.dtype)
+        tiles = -(-count // self.height)
+        cycles = tiles * _cycles(-(-count // tiles), vectors) / count
+        # Terms that fall on a border are left out only along the other axes, and a short axis is mostly border.
+        borders = sum(stride(position, rows) != 0 for position in self.kernel.support)
+        return cycles * (1 + borders / count)
 
     def extent(self, axis: str) -> int:
         return self.likely(self.kernel.axes[axis])
 
     def emit(self) -> None:
-        kernel, dtype, registers = self.kernel, self.right.dtype, self.target.registers
-        self.lanes = self.target.lanes(dtype)
+        """A long sum with no epilogue is taken in slabs of terms, whose factors stay in cache."""
+        # A short innermost loop would spend its time beginning and ending.
+        terms = dict(sorted(self.kernel.reduced.items(), key=lambda term: min(self.likely(term[1]), 8)))
+        kernel = self.kernel = replace(self.kernel, reduced=terms)
+        (axis, extent), *inner = terms.items() or [("", 1)]
+        step = max(SLAB // max(self.likely(product(size for _, size in inner)), 1), 1)
+        if self.likely(extent) < 2 * step or kernel.support or [x.kind for x in kernel.results] != ["reduced"]:
+            self.emit_slab(product(terms.values()))
+            return
+        with self.code.loop(0, -self.code.smaller(-extent, -1), step) as start:  # an empty sum still stores its 0
+            count, shift = self.code.smaller(step, extent - start), {axis: symbol(axis) + start}
+            self.sizes = {**self.sizes, str(count): step}
+            self.left, self.right = moved(self.left, shift), moved(self.right, shift)
+            self.kernel = replace(kernel, reduced=terms | {axis: count}, resume=kernel.resume + start)
+            self.emit_slab(product((terms | {axis: step}).values()))
+
+    def emit_slab(self, most_terms: Size) -> None:
+        kernel, dtype, width = self.kernel, self.right.dtype, self.width
+        self.lanes, self.most_terms = self.target.lanes(dtype), most_terms
         self.reserved: list[tuple[str, Size]] = []
-        vectors = min(registers // 8, -(-self.extent(self.columns) // self.lanes))
-        width, self.height = vectors * self.lanes, min((registers - vectors - 1) // vectors, 12)
-        depth = max(self.likely(product(kernel.reduced.values())), 1)
+        depth = max(self.likely(most_terms), 1)
 
         # A band of rows stays in cache while every panel passes over it. It is never so short that packing dominates.
         self.band = max(2 * CACHE_BYTES // (depth * ITEMSIZE[dtype]) // self.height, 80) * self.height
@@ -81,14 +129,14 @@ class Contraction(Nest):
                 yield top, self.code.smaller(top + band, stop)
 
     def row_blocks(self, top: Size, bottom: Size) -> Iterator[tuple[Size, int]]:
-        """Full tiles, then shorter ones. A very short tile stalls, so two middling ones may replace the last two."""
+        """Taller tiles, then shorter ones. A very short tile stalls, so the last few are evened out."""
         code, tall, count = self.code, self.height, bottom - top
-        middling = tall * 2 // 3
         if isinstance(count, int):
-            tail = count % tall + tall if count > tall and 0 < count % tall < middling else count % tall
-            end, steps = bottom - tail, [-(-tail // 2) if tail > tall else max(tail, 1)]
+            tiles = max(-(-count // tall), 1)
+            tall = max(-(-count // tiles), 1)
+            end, steps = bottom - (tiles * tall - count) * (tall - 1), [max(tall - 1, 1)]
         else:
-            rest = code.integer("urem", count, tall)
+            middling, rest = tall * 2 // 3, code.integer("urem", count, tall)
             borrows = code.pure(
                 f"and i1 {code.compare('eq', rest + tall, 2 * middling)}, {code.compare('sgt', count, tall)}"
             )
@@ -109,7 +157,7 @@ class Contraction(Nest):
         wide = self.extent(self.columns) >= 128 * self.chunks
         if not (wide and self.is_scattered(left)) or any(stride(left, axis) == 1 for axis in terms):
             return left
-        apart = product(terms.values()) + self.code.line(left.dtype)  # so that rows fall in different cache sets
+        apart = self.most_terms + self.code.line(left.dtype)  # so that rows fall in different cache sets
         self.reserved = [(left.dtype, self.band * apart)]
         place = Place(self.code.scratch(*self.reserved)[0], (apart, *dense_strides(tuple(terms.values()))))
         count = self.code.smaller(self.band, bottom - top)
@@ -121,9 +169,10 @@ class Contraction(Nest):
     def panel_of_right(self, point: Point, left: Size, length: int) -> Scalar:
         """The right factor for these columns: a contiguous copy, if that pays."""
         right, reuse = self.right, self.likely(product(self.kernel.axes[axis] for axis in self.reusing))
-        if stride(right, self.columns) == 1 and not (self.is_scattered(right) and reuse >= 4 * self.height):
+        in_panels = any(stride(right, axis) == length for axis in self.kernel.reduced)
+        if stride(right, self.columns) == 1 and (in_panels or not self.is_scattered(right) or reuse < 4 * self.height):
             return right
-        *_, panel = self.code.scratch(*self.reserved, (right.dtype, product(self.kernel.reduced.values()) * length))
+        *_, panel = self.code.scratch(*self.reserved, (right.dtype, self.most_terms * length))
         packed = self.pack(right, panel, point | {self.columns: left}, length)
         return moved(packed, {"column": symbol(self.columns) - left})
 

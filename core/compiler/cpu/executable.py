@@ -3,12 +3,14 @@
 import ctypes
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from lamella.core.compiler.cpu.machine import MachineCode
 from lamella.core.compiler.cpu.module import Module
+from lamella.core.compiler.cpu.packing import with_weights_packed
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.teamwork import Teamwork
 from lamella.core.compiler.cpu.threads import Pool, pool_code, shared_pool
@@ -27,7 +29,8 @@ class Executable:
     def __init__(self, job: Job, sizes: Sizes, target: Target) -> None:
         self.job, self.target = job, target
         self.lowered, self.constants = lower(job.graph, job.updated)
-        compute, commit = schedule(self.lowered, dict(sizes), target.threads)
+        packed = [part for x in self.lowered.compute for part in with_weights_packed(x, target, dict(sizes))]
+        compute, commit = schedule(replace(self.lowered, compute=packed), dict(sizes), target.threads)
         self.stages = list(stages_in(compute + commit))
         self.kernels = [kernel for stage in self.stages for kernel in stage.kernels]
         self.parallel = any(stage.chunks > 1 for stage in self.stages)

@@ -43,33 +43,36 @@ def _by_precision(x: Scalar, single: int, double: int) -> int:
     return single if x.dtype == "float32" else double
 
 
-def _split_exp(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
-    """`(a, b, r)` such that `exp(x) = a * b * (1 + r)`. Two powers of 2 cover the range that one cannot."""
+def _split_exp(x: Scalar, large: bool) -> tuple[Scalar, Scalar]:
+    """`(a, r)` such that `exp(x) = a * (1 + r)`, for a power of 2. If that may be too `large`, `r` takes the rest."""
     integer, fraction_bits, bias = FORMATS[x.dtype]
-    x = _clamp(x, -(bias + fraction_bits + 2) * math.log(2), (bias + 2) * math.log(2))
-    n = (x * (1 / math.log(2))).apply("rint")
+    magic = 1.5 * 2**fraction_bits + bias  # a sum with it is rounded to a whole number, in its lowest bits
+    rounded = x.apply("fma", 1 / math.log(2), magic)
+    rounded = select(rounded > magic + bias, magic + bias, rounded) if large else rounded
+    n = rounded - magic
     r = n.apply("fma", -LN2_LOW, n.apply("fma", -LN2_HIGH, x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, _by_precision(x, 8, 14))])
-    whole = n.cast("int32")
-    a, b = (
-        ((part + bias).cast(integer) << fraction_bits).bits_as(x.dtype) for part in (whole >> 1, whole - (whole >> 1))
-    )
-    return a, b, (r * r).apply("fma", series, r)
+    order = _by_precision(x, 8, 16) if large else _by_precision(x, 7, 13)
+    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, order + 1)])
+    return (rounded.bits_as(integer) << fraction_bits).bits_as(x.dtype), (r * r).apply("fma", series, r)
 
 
 def _exp(x: Scalar) -> Scalar:
-    a, b, r = _split_exp(x)
-    return r.apply("fma", a, a) * b
+    bias = FORMATS[x.dtype].bias
+    a, r = _split_exp(_clamp(x, -bias * math.log(2), (bias + 1.25) * math.log(2)), large=True)
+    return r.apply("fma", a, a)
+
+
+def _near_expm1(x: Scalar) -> Scalar:
+    a, r = _split_exp(_clamp(x, -40, 40), large=False)
+    return r.apply("fma", a, a - 1)
 
 
 def _expm1(x: Scalar) -> Scalar:
-    a, b, r = _split_exp(select(x < -40, -40, x))
-    return select(x > 40, r.apply("fma", a, a) * b, r.apply("fma", a * b, a * b - 1))
+    return select(x > 40, _exp(x), _near_expm1(x))
 
 
 def _tanh(x: Scalar) -> Scalar:
-    a, b, r = _split_exp(_clamp(x + x, -40, 40))
-    grown = r.apply("fma", a * b, a * b - 1)
+    grown = _near_expm1(x + x)
     return grown / (grown + 2)
 
 

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import cast
 
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.vectors import Accumulator, Cell, Value, Vectors
-from lamella.core.compiler.kernel import Axes, Kernel, reduced
+from lamella.core.compiler.kernel import Axes, Kernel, reduced, stride
 from lamella.core.compiler.stages import CHUNK
-from lamella.core.dims import Size, resolve
+from lamella.core.dims import Size, resolve, substitute, symbol, symbols
 from lamella.core.primitives import identity_of
 from lamella.core.scalar import Scalar
 
@@ -64,16 +65,25 @@ class Nest:
         return self.code.integer("udiv", count * chunk, self.chunks)
 
     @contextmanager
-    def loops(self, axes: Axes) -> Iterator[Point]:
-        """Plain nested loops."""
+    def loops(self, axes: Axes, cells: Sequence[Cell] = ()) -> Iterator[Point]:
+        """Plain nested loops. Along reduced axes, they leave out terms that are 0 for all of `cells`."""
         with ExitStack() as stack:
             point: Point = {}
             for axis, extent in axes.items():
-                bounds = (
-                    (self.share(extent, CHUNK), self.share(extent, CHUNK + 1)) if axis == self.divided else (0, extent)
-                )
+                whole = self.bounds(axis, extent, cells)
+                bounds = (self.share(extent, CHUNK), self.share(extent, CHUNK + 1)) if axis == self.divided else whole
                 point[axis] = stack.enter_context(self.code.loop(*bounds))
             yield point
+
+    def bounds(self, axis: str, extent: Size, cells: Sequence[Cell]) -> tuple[Size, Size]:
+        code, start, stop = self.code, cast(Size, 0), extent
+        for position, limit in self.kernel.support.items() if cells else ():
+            rest = position.data - symbol(axis)
+            if stride(position, axis) == 1 and symbols(rest).isdisjoint([*self.kernel.reduced, *cells[0].steps]):
+                first, last = (substitute(rest, cell.point) for cell in (cells[0], cells[-1]))
+                if isinstance(span := last - first, int) and span >= 0:
+                    start, stop = -code.smaller(-start, last), code.smaller(stop, limit - first)
+        return start, stop
 
     def identity(self) -> Value:
         assert self.kernel.body
@@ -110,7 +120,7 @@ class Nest:
             inner[axis], unroll = range(extent), unroll // extent
             del looped[axis]
         totals = self.start(cells)
-        with self.loops(looped) as point:
+        with self.loops(looped, cells) as point:
             for values in itertools.product(*inner.values()):
                 for total, cell in zip(totals, cells, strict=True):
                     total.set(self.accumulate(total.get(), cell.at(point | dict(zip(inner, values, strict=True)))))

@@ -20,31 +20,28 @@ from lamella.core.compiler.kernel import (
 from lamella.core.dims import product, resolve, symbol, symbols
 
 REUSES = 64
-"""A copy pays once each element is used this often."""
+"""Outside a loop, a copy pays once each element is used this often."""
 
 
-def with_weights_packed(statements: list[Statement], target: Target, sizes: Mapping[str, int]) -> list[Statement]:
+def with_weights_packed(statement: Statement, target: Target, sizes: Mapping[str, int]) -> list[Statement]:
     """For products inside loops, and for those that slide over positions, since their tiles have few rows."""
-    packed: list[Statement] = []
-    for statement in statements:
-        written = set(buffers(statement.writes))
+    copies: list[Statement] = []
+    written = set(buffers(statement.writes))
 
-        def change(kernel: Kernel, repeats: int = 1, written: set[Buffer] = written) -> Kernel:
-            if parts := _split(kernel, written, target, sizes, repeats):
-                packed.append(parts[0])
-            return parts[1] if parts else kernel
+    def packed(kernel: Kernel, least_rows: int = 1) -> Kernel:
+        *copy, kernel = _split(kernel, written, target, sizes, least_rows) or [kernel]
+        copies.extend(copy)
+        return kernel
 
-        if isinstance(statement, Loop):
-            repeats = resolve(statement.length, sizes)
-            statement = statement.with_kernels(lambda kernel, repeats=repeats: change(kernel, repeats))  # type: ignore[misc]
-        elif ROW in statement.axes and len(statement.axes) > 2:
-            statement = change(statement)
-        packed.append(statement)
-    return packed
+    if isinstance(statement, Loop):
+        statement = statement.with_kernels(packed)
+    elif ROW in statement.axes and len(statement.axes) > 2:
+        statement = packed(statement, REUSES)
+    return [*copies, statement]
 
 
 def _split(
-    kernel: Kernel, written: set[Buffer], target: Target, sizes: Mapping[str, int], repeats: int
+    kernel: Kernel, written: set[Buffer], target: Target, sizes: Mapping[str, int], least_rows: int
 ) -> tuple[Kernel, Kernel] | None:
     """A kernel that copies the weight into panels of columns, and the product that reads those."""
     if not kernel.factors or not kernel.axes:
@@ -57,7 +54,7 @@ def _split(
     if ROW in symbols(weight.data.offset) or not symbols(weight.data.offset) <= {*loops, *sizes}:
         return None
     rows = resolve(product(loops[axis] for axis in others if stride(weight, axis) == 0), sizes)
-    if rows * repeats < REUSES or (rows == 1 and stride(weight, columns) == 1):
+    if rows < least_rows or (rows == 1 and stride(weight, columns) == 1):
         return None
 
     panel = register_tile(width, weight.dtype, target)[0] if rows > 1 else width
@@ -65,7 +62,9 @@ def _split(
     split = {columns: symbol("panel") * panel + symbol(columns)} if panel < width else {}
     outer = {axis: loops[axis] for axis in others} | ({"panel": width // panel} if split else {})
     weight = moved(weight, split)
-    axes = {axis: size for axis, size in (outer | kernel.reduced).items() if stride(weight, axis) != 0} | {columns: panel}
+    axes = {axis: size for axis, size in (outer | kernel.reduced).items() if stride(weight, axis) != 0} | {
+        columns: panel
+    }
     shape = tuple(axes.values())
     copy = Place(Buffer(weight.dtype, product(shape)), dense_strides(shape)).at(tuple(map(symbol, axes)))
     kernel = kernel.changed(lambda x: moved(x, split), axes=outer | {columns: panel})
