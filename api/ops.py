@@ -22,15 +22,14 @@ from lamella.core.ops.nn import (
 )
 from lamella.core.ops.pooling import average_pool, max_pool
 from lamella.core.ops.products import dot, matmul, outer, tensordot
+from lamella.core.ops.ragged import batch_indices_after_windowing, batch_sizes_after_windowing, flatnonzero
 from lamella.core.ops.reductions import (
-    all, amax, amin, any, argmax, argmin, argsort, cumsum, flatnonzero, logsumexp, max, mean, min, prod, sort, std, sum,
-    var,
+    all, amax, amin, any, argmax, argmin, argsort, cumsum, logsumexp, max, mean, min, prod, sort, std, sum, var,
 )
 from lamella.core.ops.shapes import (
     broadcast_to, concatenate, expand_dims, moveaxis, ndim, ravel, reshape, shape, size, split, squeeze, stack,
     swapaxes, tile, transpose, unstack,
 )
-from lamella.core.ops.windows import batch_indices_after_windowing, batch_sizes_after_windowing
 
 __all__ = [
     "abs", "absolute", "add", "all", "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "array",

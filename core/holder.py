@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
-from lamella.core import ops
+from lamella.core import ops, tree
 from lamella.core.config import Configurable
 from lamella.core.errors import ShapeError
 from lamella.core.random import SeedGenerator
@@ -45,6 +45,11 @@ class Holder(Configurable):
                 vars(self)["_filled"].setdefault(key, next(arrivals))
         super().__setattr__(name, value)
 
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """The new object shares no variables with the one that gave the config."""
+        return super().from_config(fresh(dict(config)))
+
     def _forget(self, part: Holder) -> None:
         """For a part that was taken out: if it is attached again, it arrives anew."""
         if part not in self._parts(Holder):
@@ -81,6 +86,13 @@ class Holder(Configurable):
         created.append(variable)
         vars(self)["_filled"][variable._arrival] = next(arrivals)
         return variable
+
+
+def fresh(value: Any) -> Any:
+    """A structure whose holders are made anew from their configs. One that appears twice is made once."""
+    holders = dict.fromkeys(x for x in tree.flatten(value) if isinstance(x, Holder))
+    made = {x: type(x).from_config(x.get_config()) for x in holders}
+    return tree.map_structure(lambda x: made[x] if isinstance(x, Holder) else x, value)
 
 
 def assign_all(who: object, variables: Sequence[Variable], values: Sequence[Any]) -> None:

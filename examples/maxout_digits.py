@@ -32,17 +32,20 @@ def network() -> lamella.Model:
     )
 
 
-def main(seed: int = 0) -> None:
-    lamella.utils.set_random_seed(seed)
+def main(first_seed: int = 0) -> None:
     pixels, digits = mnist_data()
     pixels, held_out = pixels / 255, np.arange(len(digits)) % 5 == 0
 
-    model = network()
-    model.summary()
-    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-    model.fit(pixels[~held_out], digits[~held_out], batch_size=100, epochs=15)
-    _, accuracy = model.evaluate(pixels[held_out], digits[held_out], verbose=0)
-    print(f"Held-out accuracy: {accuracy:.1%}")
+    network().summary()
+    accuracies = []
+    for run in range(3):  # one run may be a point off, by chance
+        lamella.utils.set_random_seed(first_seed + run)
+        model = network()
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        model.fit(pixels[~held_out], digits[~held_out], batch_size=100, epochs=15, verbose=0 if run else "auto")
+        accuracies.append(model.evaluate(pixels[held_out], digits[held_out], verbose=0)[1])
+    accuracy = np.median(accuracies)
+    print(f"Held-out accuracy: {accuracy:.1%}, the median of {', '.join(f'{each:.1%}' for each in accuracies)}")
 
     reloaded = network()
     with tempfile.TemporaryDirectory() as folder:

@@ -117,6 +117,11 @@ class Layer(Holder):
             for layer in self._parts(Layer):
                 layer.trainable = value
 
+    def _pass_on_freezing(self) -> None:
+        """For when the parts are attached: `trainable=False` came too early to reach them."""
+        if not self.trainable:
+            self.trainable = False
+
     # For subclasses
 
     def build(self, input_shape: Any) -> None:

@@ -117,7 +117,7 @@ def frame_mask(layer: Layer, mask: Any, x: Tensor) -> Tensor:
             f"{layer} got a mask of shape {static(given.shape)}, but expected {static(x.shape[:2])}.\n"
             "Give one value for each frame of each sequence."
         )
-    return ops.any(given, range(2, given.ndim)) if given.ndim > 2 else given  # N is known by this very tensor
+    return ops.any(given, range(2, given.ndim)) if given.ndim > 2 else given
 
 
 def _batch_first(layer: SegmentInput | UnsegmentInput, x: Tensor) -> Tensor:

@@ -45,8 +45,7 @@ class Model(Trainer):
         self._wiring = None if inputs is None and outputs is None else Wiring(str(self), inputs, outputs)
         if self._wiring:
             self._layers, self.built, self.autocast = self._wiring.layers, True, False
-            if not self.trainable:
-                self.trainable = False
+            self._pass_on_freezing()
 
     def build(self, input_shape: Any) -> None:
         """Builds the layers by tracing `call` on inputs of this shape."""

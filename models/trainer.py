@@ -255,7 +255,7 @@ class Trainer(Layer):
         callbacks: Sequence[Callback] | None = None,
         validation_split: float = 0.0,
         validation_data: Any = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         class_weight: Mapping[int, float] | None = None,
         sample_weight: Any = None,
         initial_epoch: int = 0,
@@ -270,6 +270,7 @@ class Trainer(Layer):
             batch_size: 32 by default.
             validation_split: The share of rows, from the end and before shuffling, that is held out.
             validation_data: `(x, y)` or `(x, y, sample_weight)`.
+            shuffle: By default true, unless a stateful layer carries each row's state into the next batch.
             class_weight: A factor on the loss for each class number.
             validation_freq: Validate after every so many epochs, or after those listed, counted from 1.
         """
@@ -284,8 +285,7 @@ class Trainer(Layer):
             data, held_out = data.split(validation_split)
         mode, history = verbosity("fit", verbose), History()
         batches = self._batches("fit", data.rows, batch_size, steps_per_epoch)
-        if shuffle and data.rows > batches.size and (layer := self._stateful()):
-            warnings.warn(f"fit shuffles the rows whose states {layer} carries on. Pass `shuffle=False`.", stacklevel=2)
+        shuffle = not self._stateful() if shuffle is None else shuffle
         validation = held_out and (
             held_out,
             self._batches("fit's validation", held_out.rows, validation_batch_size or batch_size, validation_steps),
@@ -362,7 +362,7 @@ class Trainer(Layer):
 def _check_schedule(epochs: Any, initial_epoch: Any, shuffle: Any, split: Any, frequency: Any) -> None:
     for name, value in ("epochs", epochs), ("initial_epoch", initial_epoch):
         require(isinstance(value, Integral) and int(value) >= 0, "fit", name, value, "a whole number")
-    require(shuffle in (True, False), "fit", "shuffle", shuffle, "True or False")
+    require(shuffle in (True, False, None), "fit", "shuffle", shuffle, "True or False")
     require(split is None or isinstance(split, Real), "fit", "validation_split", split, "a number from 0 to 1")
     listed = frequency if isinstance(frequency, Collection) else [frequency]
     valid = all(isinstance(epoch, Integral) and int(epoch) > 0 for epoch in listed)

@@ -133,7 +133,7 @@ def _drawing_line(run: Callable[[], object]) -> str:
 
     def follow(frame: FrameType, event: str, _: object) -> Any:
         module = frame.f_globals.get("__name__")
-        if is_engine(module) or module in sys.stdlib_module_names or _generators() != before:
+        if is_engine(module) or str(module).partition(".")[0] in sys.stdlib_module_names or _generators() != before:
             return None
         lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         return follow

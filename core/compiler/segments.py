@@ -26,7 +26,7 @@ class Segmented:
     def __init__(self, job: Job, sizes: Sizes, build: Callable[[Job, Sizes], Executable]) -> None:
         self.job, graph = job, job.graph
         levels: dict[Tensor, int] = {}
-        counters = {node.op.count: node for node in graph.operations if isinstance(node.op, p.Nonzero)}
+        counters = {node.op.count: node for node in graph.operations if isinstance(node.op, p.Positions)}
 
         def operands(node: Any) -> list[Tensor]:
             """With the nodes that set the sizes which it uses."""
@@ -38,7 +38,7 @@ class Segmented:
             level = max((levels[x] for x in operands(node)), default=0)
             evaluated = _is_evaluated(level) if isinstance(node.op, p.Item) else not is_native(node)
             levels[node] = level if _is_evaluated(level) == evaluated else level + 1
-            if isinstance(node.op, p.Nonzero):
+            if isinstance(node.op, p.Positions):
                 likely[node.op.count] = resolve(product(node.inputs[0].shape), likely)
         last = max(levels.values())
         last += _is_evaluated(last)

@@ -177,7 +177,7 @@ class _Scheduler:
         each = Place(sums, strides, symbol("k0") * apart).at(index)
         first = replace(kernel, stores={own: result}, checks=[], resume=DONE)
         self.partial.add(first)
-        return [first, replace(kernel, reduced={"k0": self.row_chunks}, body=each)]
+        return [first, replace(kernel, reduced={"k0": self.row_chunks}, body=each, support={})]
 
     def sums_in(self, loop: Loop) -> list[Kernel]:
         """The kernels that only add up rows, to a small result that the loop does not read."""
@@ -274,10 +274,13 @@ def _tile(stage: Stage, users: Counter[Buffer]) -> None:
     for kernel in kernels_in(stage.statements):
         for buffer in buffers(_accesses([kernel])):
             touching[buffer].append(kernel)
+    # A computed index into a stack counts in whole batches, so such a stack keeps its size.
+    indexed = {x.data.buffer for x in _accesses(stage.statements) if x.args and x.data.buffer.steps != 1}
     private = {
         buffer: Buffer(buffer.dtype, symbol(stage.tile) * buffer.row * buffer.steps)
         for buffer, kernels in touching.items()
-        if not buffer.external and users[buffer] == 1 and buffer.row is not None and _keeps_to_rows(kernels, buffer)
+        if users[buffer] == 1 and not (buffer.external or buffer in indexed)
+        if buffer.row is not None and _keeps_to_rows(kernels, buffer)
     }
 
     def relative(x: Scalar) -> Scalar:

@@ -9,7 +9,7 @@ from hashlib import blake2b
 import numpy as np
 
 from lamella.core.device import Array, to_host
-from lamella.core.primitives import Broadcast, Item, Nonzero, Several
+from lamella.core.primitives import Broadcast, Item, Positions, Several
 from lamella.core.tensor import Tensor
 from lamella.core.tree import topological
 
@@ -59,7 +59,7 @@ class Graph:
             assert node.op
             op = replace(node.op, wanted=self.wanted[node]) if isinstance(node.op, Several) else node.op
             values[node] = op.sized(sizes).run(*(values[x] for x in node.inputs))
-            if isinstance(op, Nonzero):
+            if isinstance(op, Positions):
                 sizes[op.count] = len(values[node])
             for x in node.inputs:
                 uses[x] -= 1

@@ -20,7 +20,7 @@ class Trace:
         initial: A placeholder for each variable's value before the function runs.
         assigned: Each assigned variable's latest value.
         assumptions: Run-time sizes that were taken to be at least 0.
-        counts: The symbol for the number of true elements in each mask that was counted.
+        counts: The symbol of each size that depends on data, by how it is computed.
         terms: Values that are added up afterwards, such as losses, by their owners.
     """
 
@@ -28,7 +28,7 @@ class Trace:
     assigned: dict[Variable, Tensor] = field(default_factory=dict)
     checks: list[Tensor] = field(default_factory=list)
     assumptions: set[Size] = field(default_factory=set)
-    counts: dict[Tensor, str] = field(default_factory=dict)
+    counts: dict[Any, str] = field(default_factory=dict)
     terms: dict[Any, list[Tensor]] = field(default_factory=dict)
     in_loop: bool = False
 

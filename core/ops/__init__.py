@@ -9,6 +9,6 @@ from lamella.core.ops.loops import *
 from lamella.core.ops.nn import *
 from lamella.core.ops.pooling import *
 from lamella.core.ops.products import *
+from lamella.core.ops.ragged import *
 from lamella.core.ops.reductions import *
 from lamella.core.ops.shapes import *
-from lamella.core.ops.windows import *

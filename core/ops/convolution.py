@@ -138,11 +138,11 @@ def as_output_padding(who: object, value: Any, strides: tuple[int, ...]) -> tupl
 
 
 def _transposed_axis(size: Size, span: int, stride: int, extra: int | None, padding: str) -> tuple[Size, int]:
-    """The output's size, and how many zeros go before the spread input, for a kernel that covers `span` elements."""
+    """The output's size, and how much is cut from its start, for a kernel that covers `span` elements."""
     if padding == "valid":
-        return (size - 1) * stride + (max(span, stride) if extra is None else span + extra), span - 1
+        return (size - 1) * stride + (max(span, stride) if extra is None else span + extra), 0
     last = stride if extra is None else span % 2 + extra
-    return (size - 1) * stride + last, min((last + span - 1) // 2, span - 1)
+    return (size - 1) * stride + last, max((span - last) // 2, 0)
 
 
 @deferrable
@@ -166,6 +166,6 @@ def conv_transpose(
     steps, gaps = per_axis(who, "strides", strides, rank), per_axis(who, "dilation_rate", dilation_rate, rank)
     extras = [None] * rank if output_padding is None else as_output_padding(who, output_padding, steps)
     spans = [(int(size) - 1) * gap + 1 for size, gap in zip(kernel.shape, gaps, strict=False)]
-    space, starts = zip(*map(_transposed_axis, x.shape[1:-1], spans, steps, extras, [padding] * rank), strict=True)
-    y = p.Convolve(steps, gaps).transposed(x[..., None, :], kernel[..., None, :, :], space, starts)
+    space, cuts = zip(*map(_transposed_axis, x.shape[1:-1], spans, steps, extras, [padding] * rank), strict=True)
+    y = p.Convolve(steps, gaps, cuts).transposed(x[..., None, :], kernel[..., None, :, :], space)
     return from_channels_last(reshape(y, (*y.shape[:-2], y.shape[-1])), data_format)

@@ -6,11 +6,9 @@ from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import product
 from lamella.core.dtypes import ITEMSIZE
-from lamella.core.errors import Untraceable
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import exp, isfinite, log, sqrt, square, stop_gradient, where
 from lamella.core.ops.shapes import Axes, as_axes, as_axis, expand_dims, ravel, reshape
-from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
 
@@ -108,16 +106,3 @@ def argsort(x: TensorLike, axis: int | None = -1) -> Tensor:
 def sort(x: TensorLike, axis: int | None = -1) -> Tensor:
     x, axis = _along(x, axis)
     return x if x.shape[axis] == 0 else p.Gather(axis)(x, p.Argsort(axis)(x))
-
-
-@deferrable
-def flatnonzero(x: TensorLike) -> Tensor:
-    """The positions, in the flattened `x`, of its nonzero elements. Compiled, their number is a run-time size."""
-    mask, trace = as_tensor(x, "bool"), current.trace
-    if not trace or mask.array is not None:
-        return p.Nonzero("")(mask)
-    if trace.in_loop:
-        raise Untraceable("it makes a tensor whose size depends on data inside a loop or a branch")
-    while isinstance(mask.op, p.Marker):
-        mask = mask.inputs[0]
-    return p.Nonzero(trace.counts.setdefault(mask, f"found{len(trace.counts)}"))(mask)

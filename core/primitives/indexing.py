@@ -100,13 +100,13 @@ class Argsort(Op):
 
 
 @dataclass(frozen=True)
-class Nonzero(Op):
-    """The flat positions of the true elements. Their number sets the symbol `count`."""
+class Positions(Op):
+    """Each flat position, as many times as its value says. Their number sets the symbol `count`."""
 
     count: str
 
-    def infer(self, mask: Tensor) -> Spec:
-        return Spec((symbol(self.count) if mask.array is None else int(mask.array.sum()),), "int32")
+    def infer(self, times: Tensor) -> Spec:
+        return Spec((symbol(self.count) if times.array is None else int(times.array.sum()),), "int32")
 
-    def evaluate(self, xp: ArrayModule, mask: Array) -> Array:
-        return xp.flatnonzero(mask).astype("int32")
+    def evaluate(self, xp: ArrayModule, times: Array) -> Array:
+        return xp.searchsorted(xp.cumsum(times), xp.arange(int(times.sum())), "right").astype("int32")

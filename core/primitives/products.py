@@ -1,13 +1,15 @@
 """Sums of products: the general matrix product, and convolution."""
 
 import math
+import operator
 from dataclasses import dataclass
+from itertools import chain
 from itertools import product as grid
 
 from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Shape, assume_nonnegative, same, same_shape
 from lamella.core.errors import ShapeError
-from lamella.core.primitives.movement import Pad, Slice, Transpose
+from lamella.core.primitives.movement import Pad, Reshape, Slice, Transpose
 from lamella.core.tensor import Grads, Op, Spec, Tensor
 
 
@@ -119,20 +121,41 @@ class Convolve(Product):
         return y
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor, kernel: Tensor) -> Grads:
-        border = self._border(x.shape).starts[1:-2]
-        starts = tuple(reach - before for reach, before in zip(self._reach(kernel.shape[:-3]), border, strict=True))
         return (
-            lambda: self.transposed(dy, kernel, x.shape[1:-2], starts),
+            lambda: self.transposed(dy, kernel, x.shape[1:-2]),
             lambda: self._kernel_gradient(dy, self.padded(x), kernel),
         )
 
-    def transposed(self, y: Tensor, kernel: Tensor, space: Shape, starts: Shape) -> Tensor:
-        """Spreads `y` out by the strides, after `starts` zeros, and convolves it with the mirrored kernel."""
-        rank, reach = len(self.strides), self._reach(kernel.shape[:-3])
-        padded = (size + extra for size, extra in zip(space, reach, strict=True))
-        spread = Pad((0, *starts, 0, 0), (1, *self.strides, 1, 1), (y.shape[0], *padded, *y.shape[-2:]))(y)
-        mirrored = Transpose((*range(rank + 1), rank + 2, rank + 1))(kernel[(slice(None, None, -1),) * rank])
-        return Convolve((1,) * rank, self.dilations)(spread, mirrored)
+    def transposed(self, y: Tensor, kernel: Tensor, space: Shape) -> Tensor:
+        """Maps the shape of a result to that of an input, with this `space`.
+
+        The positions within a stride meet different taps, so they are computed as channels, then interleaved.
+        """
+        rank, (groups, channels, _), strides = len(self.strides), kernel.shape[-3:], self.strides
+        phases, gaps = self._by_phase(kernel)
+        before, after, offsets = [], [], []
+        for axis, (cut, stride) in enumerate(zip(self.before or (0,) * rank, strides, strict=True)):
+            before.append((phases.shape[axis] - 1) * gaps[axis] - cut // stride)
+            after.append((cut % stride + space[axis] + stride - 1) // stride + cut // stride - y.shape[axis + 1])
+            offsets.append(cut % stride)
+        x = Convolve((1,) * rank, gaps, tuple(before), tuple(after))(y, phases)
+        rows, *blocks, _, _ = x.shape
+        x = Reshape((rows, *blocks, groups, *strides, channels))(x)
+        x = Transpose((0, *chain(*((axis + 1, axis + rank + 2) for axis in range(rank))), rank + 1, 2 * rank + 2))(x)
+        x = Reshape((rows, *map(operator.mul, blocks, strides), groups, channels))(x)
+        return Slice((0, *offsets, 0, 0), (1,) * x.ndim, (rows, *space, groups, channels))(x)
+
+    def _by_phase(self, kernel: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """The mirrored kernel as `(*taps, groups, out, phases * in)`, and the dilations that it still needs."""
+        rank, (groups, channels, filters), strides = len(self.strides), kernel.shape[-3:], self.strides
+        steps = [gap if stride > 1 else 1 for stride, gap in zip(strides, self.dilations, strict=True)]
+        taps = [(kernel.shape[axis] - 1) * steps[axis] // strides[axis] + 1 for axis in range(rank)]
+        x = Pad((0,) * kernel.ndim, (*steps, 1, 1, 1), (*map(operator.mul, taps, strides), *kernel.shape[-3:]))(kernel)
+        x = Reshape((*chain(*zip(taps, strides, strict=True)), groups, channels, filters))(x)
+        x = x[(slice(None, None, -1), slice(None)) * rank]
+        x = Transpose((*range(0, 2 * rank + 3, 2), *range(1, 2 * rank + 2, 2)))(x)
+        gaps = tuple(map(operator.floordiv, self.dilations, steps))
+        return Reshape((*taps, groups, filters, math.prod(strides) * channels))(x), gaps
 
     def _kernel_gradient(self, dy: Tensor, x: Tensor, kernel: Tensor) -> Tensor:
         """The same convolution with `dy` as its kernel: rows and channels trade places."""

@@ -12,12 +12,11 @@ from lamella.core.variable import Variable
 from lamella.layers.calling import shapes_of
 from lamella.layers.layer import Layer
 from lamella.layers.recurrent.cells import Cell, holding_masks
-from lamella.layers.recurrent.composite import Composite
 from lamella.layers.recurrent.protocol import build_cell, call_cell, check_cell, fitted_state, initial_state_of, listed
 from lamella.layers.recurrent.stacks import StackedRNNCells
 
 
-class RNN(Composite):
+class RNN(Layer):
     """Runs `output, states = cell(x, states)` for each step `x` of `(batch, time, ...)`.
 
     A masked step keeps the states, and repeats the output before it.

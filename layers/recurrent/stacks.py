@@ -8,7 +8,7 @@ from lamella.core.dims import Size
 from lamella.core.errors import ShapeError, require
 from lamella.core.tensor import Tensor
 from lamella.layers.calling import shapes_of
-from lamella.layers.recurrent.composite import Composite
+from lamella.layers.layer import Layer
 from lamella.layers.recurrent.protocol import (
     build_cell,
     call_cell,
@@ -20,7 +20,7 @@ from lamella.layers.recurrent.protocol import (
 )
 
 
-class StackedRNNCells(Composite):
+class StackedRNNCells(Layer):
     """A cell that takes one step of each of `cells` in turn. Its state has an entry for each of them."""
 
     cells: Any

@@ -7,10 +7,10 @@ from lamella.core import ops, tree
 from lamella.core.convert import as_tensor, with_mask
 from lamella.core.dims import same_shape, static
 from lamella.core.errors import ShapeError, require
+from lamella.core.holder import fresh
 from lamella.core.tensor import Tensor
 from lamella.layers.calling import masks_of, parameters, shapes_of, with_masks
 from lamella.layers.layer import Layer
-from lamella.layers.recurrent.composite import Composite, fresh
 from lamella.layers.recurrent.protocol import listed
 from lamella.layers.recurrent.rnn import check_sequences, step_mask, swap_time
 
@@ -25,7 +25,7 @@ _BY_STEP = "stateful", "activity_regularizer", "noise_shape", "function"
 """A layer that has one of these may treat a batch of all the steps differently from each step's batch."""
 
 
-class Bidirectional(Composite):
+class Bidirectional(Layer):
     """Runs one new copy of a recurrent layer forwards and another backwards, and merges their outputs step by step.
 
     States, initial and returned, are the forward layer's and then the backward layer's. Masked steps give zeros.
@@ -101,7 +101,7 @@ class Bidirectional(Composite):
         return results if len(results) > 1 else results[0]
 
 
-class TimeDistributed(Composite):
+class TimeDistributed(Layer):
     """Applies `layer`, with one set of weights, to each step of `(batch, time, ...)`.
 
     >>> from lamella.layers import Flatten

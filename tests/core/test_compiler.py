@@ -18,6 +18,7 @@ from lamella.core.compiler.cpu.module import Module
 from lamella.core.compiler.cpu.sparse import SparseContraction
 from lamella.core.compiler.cpu.target import host
 from lamella.core.compiler.cpu.teamwork import Teamwork
+from lamella.core.compiler.kernel import Loop, kernels_in
 from lamella.core.compiler.stages import schedule
 from tests.helpers import assert_close, assert_same, floats
 
@@ -275,3 +276,35 @@ assert os.wait()[1] == 0 and square(x).numpy().min() == 300
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
 def test_a_forked_child_goes_on():
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=60, env=os.environ | {"LAMELLA_THREADS": "2"})
+
+
+def lstm_on(length, features=16):
+    model = lamella.Sequential([lamella.Input((length, features)), lamella.layers.LSTM(64), lamella.layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model
+
+
+def test_a_long_sequence_compiles_to_as_much_code_as_a_short_one(compiled):
+    for length in 10, 10_000:
+        lstm_on(length, 2).train_on_batch(floats(2, length, 2), floats(2, 1))
+    short, long = ([len(x.stores) for x in kernels_in(each.lowered.compute)] for each in compiled())
+    assert short == long
+
+
+def test_one_compilation_serves_every_length(compiled):
+    model = lstm_on(None)
+    for length in range(20, 511, 70):
+        model.train_on_batch(floats(32, length, 16), floats(32, 1))
+    assert len(compiled()) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"diagonal": True, "dropout": 0.1}])
+def test_recomputing_halves_the_scratch_of_a_loop_that_is_one_tiled_stage(options, compiled):
+    for recompute in False, True:
+        model = lamella.models.NeuralGPUModel(5, 3, recompute=recompute, **options)
+        model.compile("adamax", lamella.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model.train_on_batch(np.ones((4, 200), "int32"), np.ones((4, 200), "int32"))
+    kept, recomputed = (each.plan((("batch", 32),)).size for each in compiled())
+    assert recomputed <= kept / 2
+    loops = [x for stage in compiled()[0].stages if stage.tile for x in stage.statements if isinstance(x, Loop)]
+    assert len(loops) == 2

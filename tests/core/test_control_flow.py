@@ -252,8 +252,7 @@ def test_a_layer_in_a_fold_has_one_set_of_weights_and_adds_its_losses():
 
 def test_a_size_that_depends_on_data_needs_no_new_code(compiled):
     def positive_mean(x):
-        mask = x > 0
-        kept = ops.take(ops.ravel(x), ops.flatnonzero(mask)) + ops.zeros(ops.flatnonzero(mask).shape)
+        kept = ops.take(ops.ravel(x), ops.flatnonzero(x > 0)) + ops.zeros(ops.flatnonzero(x > 0).shape)
         return ops.mean(kept), kept
 
     fast = lamella.jit(grad(positive_mean, has_aux=True))

@@ -50,6 +50,40 @@ def recurrent(x, earlier, n):
     return last + ops.mean(all_states, 0)
 
 
+def gated(x, earlier, n):
+    """A cell with a split, a bias, a counter and a step picked by index. Odd `n` recompute."""
+    w = weights(x, x.shape[-1], 2 * x.shape[-1])
+
+    def cell(w, state, step):
+        a, b = ops.split(state[0] @ w + ops.sum(w[:1], 0), 2, -1)
+        return (ops.sigmoid(a) * state[0] + ops.tanh(b + step) / state[1], state[1] + 1), None
+
+    first, steps = (x, ops.ones((), x.dtype)), ops.stack([x, -x, x * x])
+    if n % 2:
+        states = ops.recurrent(cell, w, first, steps)[0]
+    else:
+        states = ops.scan(lambda state, step: (cell(w, state, step)[0],) * 2, first, steps)[1]
+    return ops.take_along_axis(states[0], ops.where(x > 0.37, 2, 1)[None], 0)[0]
+
+
+def halved(x, earlier, n):
+    w = weights(x, x.shape[-1], x.shape[-1])
+    limit = ops.sum(ops.cast(x > 0.37, "int32")) % 4
+    return ops.while_loop(lambda i, _: i < limit, lambda i, h: (i + 1, ops.tanh(h @ w) / 2), (0, x))[1]
+
+
+def windowed(function):
+    """Applies it to `x` as images, made by repeating it along a new axis."""
+
+    def step(x, earlier, n):
+        if x.ndim != 3 or 0 in x.shape:
+            return x
+        images = x[:, :, None] * weights(x, n % 3 + 1, 1)
+        return ops.mean(ops.tanh(function(images, x.shape[-1], n)), 2)
+
+    return step
+
+
 STEPS = {
     **{
         f.__name__: lambda x, _, n, f=f: f(x)
@@ -85,7 +119,12 @@ STEPS = {
     "conv": lambda x, _, n: (
         ops.conv(x, weights(x, 3, x.shape[-1], 5), n % 2 + 1, "same") if x.ndim == 3 and 0 not in x.shape else x
     ),
+    "conv2d": windowed(lambda x, c, n: ops.conv(x, weights(x, 3, n % 3 + 1, c, 3 + 7 * n), n % 2 + 1, "same") * 0.3),
+    "conv_transpose": windowed(lambda x, c, n: ops.conv_transpose(x, weights(x, 3, 2, 8, c), n % 3 + 1, "same") * 0.3),
     "scan": recurrent,
+    "gated": gated,
+    "while": halved,
+    "cond": lambda x, _, n: ops.cond(ops.sum(ops.cast(x > 0.37, "int32")) % 2 == 0, lambda: gated(x, _, n), lambda: -x),
 }
 
 
@@ -118,6 +157,8 @@ def check(problem, threads, bits):
         mock.patch.dict(os.environ, environment),
         mock.patch.multiple("lamella.core.compiler.stages", GRAIN=1, SMALL=8),
         mock.patch("lamella.core.compiler.memory.CACHE_BYTES", 2048),
+        mock.patch("lamella.core.compiler.stages._Scheduler.fetches", return_value=0),
+        mock.patch.multiple("lamella.core.compiler.cpu.contraction", SLAB=4, FIRST_LEVEL_BYTES=64),
     ):
         assert_close(lamella.jit(both, batched=1)(x, scale), both(x, scale), TOLERANCE[str(x.dtype)])
 

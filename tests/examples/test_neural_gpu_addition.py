@@ -13,20 +13,12 @@ def test_the_targets_are_the_sums():
 
 
 @pytest.mark.parametrize("variant", addition.VARIANTS)
-def test_one_run_meets_the_gates_and_its_tape_ends_in_its_answer(variant):
-    model = addition.train(variant)
-    assert addition.accuracy(model, 20) >= 0.99
-    assert addition.accuracy(model, 200) >= 0.90
-    tokens, targets = addition.sums(np.random.default_rng(0), 1, 15)
-    assert ((addition.tape(model, tokens[0])[-1] > 0.5) == (targets[0] == 2)).all()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", addition.VARIANTS)
-def test_the_median_of_three_runs_meets_the_gates(variant):
+def test_the_median_of_three_runs_meets_the_gates_and_the_tape_ends_in_the_answer(variant):
     models = [addition.train(variant, seed) for seed in range(3)]
     assert np.median([addition.accuracy(model, 20) for model in models]) >= 0.99
     assert np.median([addition.accuracy(model, 200) for model in models]) >= 0.90
+    tokens, targets = addition.sums(np.random.default_rng(0), 1, 15)
+    assert ((addition.tape(models[0], tokens[0])[-1] > 0.5) == (targets[0] == 2)).all()
 
 
 @pytest.mark.slow

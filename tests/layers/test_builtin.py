@@ -10,7 +10,7 @@ from lamella import Input, layers, ops
 from tests.helpers import assert_close, floats
 from tests.layers.test_layer import MaskZeros
 
-HELPERS = "get", "serialize", "deserialize", "Initializer"
+UNCOMPARED = "get", "serialize", "deserialize", "Initializer", "saturating_sigmoid"
 LAYERS = {
     "dense": ("Dense", {"units": 5, "activation": "tanh", "bias_initializer": "random_normal"}),
     "dense-plain": (
@@ -21,7 +21,7 @@ LAYERS = {
     "flatten": ("Flatten", {}),
     "flatten-first": ("Flatten", {"data_format": "channels_first"}),
     "reshape": ("Reshape", {"target_shape": (-1, 2)}),
-    **{name: ("Activation", {"activation": name}) for name in lamella.activations.__all__ if name not in HELPERS},
+    **{name: ("Activation", {"activation": name}) for name in lamella.activations.__all__ if name not in UNCOMPARED},
 }
 
 
@@ -44,7 +44,7 @@ def test_relu_options(options, keras):
     assert_close(lamella.activations.relu(floats(20), **options), keras.activations.relu(floats(20), **options))
 
 
-@pytest.mark.parametrize("name", [name for name in lamella.initializers.__all__ if name not in HELPERS])
+@pytest.mark.parametrize("name", [name for name in lamella.initializers.__all__ if name not in UNCOMPARED])
 def test_initializers_spread_as_in_keras(name, keras):
     ours, theirs = (np.asarray(module.initializers.get(name)((3, 100, 200))) for module in (lamella, keras))
     quantiles = [0.001, 0.1, 0.3, 0.5, 0.9, 0.999]

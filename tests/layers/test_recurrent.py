@@ -382,11 +382,16 @@ def test_a_wrong_batch_size_is_refused_before_any_step(rows, batch_size):
     assert not np.any(model.layers[0].states)
 
 
-def test_shuffling_a_stateful_model_warns():
-    model = lamella.Sequential([lamella.Input((5, 3), 2), GRU(2, stateful=True)])
-    model.compile("sgd", "mse")
-    with pytest.warns(UserWarning, match="shuffle=False"):
-        model.fit(X, np.eye(2)[[0, 1, 0, 1]], 2, class_weight={0: 1.0, 1: 2.0}, verbose=0)
+def test_a_stateful_model_is_not_shuffled_unless_asked():
+    def trained(**options):
+        lamella.utils.set_random_seed(0)
+        model = lamella.Sequential([lamella.Input((5, 3), 2), GRU(2, stateful=True)])
+        model.compile("sgd", "mse")
+        model.fit(X, np.eye(2)[[0, 1, 0, 1]], 2, 3, class_weight={0: 1.0, 1: 2.0}, verbose=0, **options)
+        return model.get_weights()[0]
+
+    assert np.array_equal(trained(), trained(shuffle=False))
+    assert not np.array_equal(trained(), trained(shuffle=True))
 
 
 # MultiRNNCell

@@ -8,14 +8,15 @@ thread's workspace when that makes it contiguous for many tiles.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 
 from lamella.core.compiler.cpu.loops import LIGHT, Loops, vector_cells
 from lamella.core.compiler.cpu.nest import Nest, Point
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.vectors import Cell, Value
-from lamella.core.compiler.kernel import Buffer, Kernel, Place, dense_strides, moved, stride
+from lamella.core.compiler.kernel import Buffer, Kernel, Place, buffers, dense_strides, moved, stride
 from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
 from lamella.core.dims import Size, product, symbol
 from lamella.core.dtypes import ITEMSIZE
@@ -55,7 +56,7 @@ class Contraction(Nest):
         *others, self.columns = kernel.axes
         self.left, self.right = sorted(kernel.factors, key=lambda x: stride(x, self.columns) != 0)
         self.reusing = [axis for axis in others if stride(self.right, axis) == 0]
-        if stride(self.left, self.columns) != 0 or not self.reusing or self.extent(self.columns) < 4:
+        if stride(self.left, self.columns) != 0 or not self.reusing or self.extent(self.columns) < 2:
             return False
         self.width, self.height = register_tile(self.extent(self.columns), self.right.dtype, self.target)
         self.rows = min(reversed(self.reusing), key=self.cost)
@@ -74,20 +75,30 @@ class Contraction(Nest):
         return self.likely(self.kernel.axes[axis])
 
     def emit(self) -> None:
-        """A long sum with no epilogue is taken in slabs of terms, whose factors stay in cache."""
-        # A short innermost loop would spend its time beginning and ending.
-        terms = dict(sorted(self.kernel.reduced.items(), key=lambda term: min(self.likely(term[1]), 8)))
+        """A long sum of terms that lie far apart is taken in slabs that stay in cache. Its first store keeps it."""
+
+        def order(term: tuple[str, Size]) -> tuple[int, int]:
+            """By distance in memory, but a short innermost loop would spend its time beginning and ending."""
+            return min(self.likely(term[1]), 8), -abs(self.likely(stride(self.left, term[0])))
+
+        terms = dict(sorted(self.kernel.reduced.items(), key=order))
         kernel = self.kernel = replace(self.kernel, reduced=terms)
+        self.unfinished: str | None = None
         (axis, extent), *inner = terms.items() or [("", 1)]
         step = max(SLAB // max(self.likely(product(size for _, size in inner)), 1), 1)
-        if self.likely(extent) < 2 * step or kernel.support or [x.kind for x in kernel.results] != ["reduced"]:
+        kept = [
+            x for x in kernel.writes[:1] if x.dtype == self.left.dtype and x.data.buffer not in buffers(kernel.reads)
+        ]
+        if not (kept and self.likely(extent) >= 2 * step and self.is_scattered(self.left)):
             self.emit_slab(product(terms.values()))
             return
         with self.code.loop(0, -self.code.smaller(-extent, -1), step) as start:  # an empty sum still stores its 0
             count, shift = self.code.smaller(step, extent - start), {axis: symbol(axis) + start}
             self.sizes = {**self.sizes, str(count): step}
+            self.unfinished = self.code.compare("slt", start + step, extent)
             self.left, self.right = moved(self.left, shift), moved(self.right, shift)
-            self.kernel = replace(kernel, reduced=terms | {axis: count}, resume=kernel.resume + start)
+            support = {moved(position, shift): limit for position, limit in kernel.support.items()}
+            self.kernel = replace(kernel, reduced=terms | {axis: count}, resume=kernel.resume + start, support=support)
             self.emit_slab(product((terms | {axis: step}).values()))
 
     def emit_slab(self, most_terms: Size) -> None:
@@ -201,12 +212,20 @@ class Contraction(Nest):
 
         code, block = self.code, [cell for row in range(height) for cell in cells(top + row)]
         totals = self.fold(block, 1)
-        if height == 1 or len(walk(self.kernel.results)) <= LIGHT:
-            self.finish(block, totals)
-            return
-        # A long epilogue is emitted for one row, and loops over the tile on the stack.
-        across, kind = len(block) // height, Value("", totals[0].dtype, self.lanes).type
-        spilled = code.stack(f"[{len(block)} x {kind}]")
+        if self.unfinished:
+            with code.when(self.unfinished):
+                for cell, total in zip(block, totals, strict=True):
+                    code.store(self.kernel.writes[0], cell, total)
+        with code.when(code.pure(f"xor i1 {self.unfinished}, true")) if self.unfinished else nullcontext():
+            if height == 1 or len(walk(self.kernel.results)) <= LIGHT:
+                self.finish(block, totals)
+            else:
+                self.finish_by_rows(lambda row: cells(top + row), height, totals)
+
+    def finish_by_rows(self, cells: Callable[[Size], list[Cell]], height: int, totals: list[Value]) -> None:
+        """A long epilogue is emitted for one row, and loops over the tile on the stack."""
+        code, across, kind = self.code, len(totals) // height, Value("", totals[0].dtype, self.lanes).type
+        spilled = code.stack(f"[{len(totals)} x {kind}]")
         for index, total in enumerate(totals):
             code.do(f"store {total}, ptr {code.pointer(kind, spilled, index)}")
         with code.loop(0, height) as row:
@@ -214,4 +233,4 @@ class Contraction(Nest):
             values = [
                 x._replace(name=code.new(f"load {x.type}, ptr {at}")) for x, at in zip(totals, addresses, strict=False)
             ]
-            self.finish(cells(top + row), values)
+            self.finish(cells(row), values)

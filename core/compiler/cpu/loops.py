@@ -128,7 +128,8 @@ class Loops(Nest):
     def fold_across(self, point: Point, axis: str) -> Value:
         """The reduction at one point, in vectors whose lanes are combined at the end."""
         code, lanes = self.code, self.lanes
-        count = 4 if self.likely(self.kernel.reduced[axis]) >= 8 * lanes and len(self.body) <= LIGHT else 1
+        long = self.likely(product(self.kernel.reduced.values())) >= 8 * lanes and len(self.body) <= LIGHT
+        count = max(min(self.likely(self.kernel.reduced[axis]) // lanes, 4), 1) if long else 1
         (single,), totals = self.start([Cell(point)]), [Accumulator(code, self.identity(), lanes) for _ in range(count)]
         with self.loops({name: size for name, size in self.kernel.reduced.items() if name != axis}) as outer:
             for start, length in self.blocks(axis, [count * lanes, lanes]):

@@ -1,12 +1,13 @@
-"""Where the sliding windows over a batch of sequences lie: one starts at each frame."""
+"""Results whose size depends on data: nonzero elements, and the windows that start at each frame of a batch."""
 
 from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor
-from lamella.core.device import Array, ArrayModule
 from lamella.core.dtypes import INTEGERS
 from lamella.core.errors import ShapeError, Untraceable, require
+from lamella.core.graph.graph import Graph
+from lamella.core.graph.rewrites import simplify
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import minimum
 from lamella.core.ops.creation import arange
@@ -17,11 +18,21 @@ from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
 
-class _Owners(p.Nonzero):
-    """Each position of `sizes`, as many times as its value. Their number sets the symbol `count`."""
+def _positions(times: Tensor) -> Tensor:
+    """Tensors that are computed in the same way share the symbol for the size of the result."""
+    if not (trace := current.trace) or times.array is not None:
+        return p.Positions("")(times)
+    if trace.in_loop:
+        raise Untraceable("it makes a tensor whose size depends on data inside a loop or a branch")
+    leaves = [x for x in Graph([], [times]).operations if x.op is None]
+    formula = repr(simplify(Graph(leaves, [times]))), *map(id, leaves)
+    return p.Positions(trace.counts.setdefault(formula, f"found{len(trace.counts)}"))(times)
 
-    def evaluate(self, xp: ArrayModule, sizes: Array) -> Array:
-        return xp.searchsorted(xp.cumsum(sizes), xp.arange(int(sizes.sum())), "right").astype("int32")
+
+@deferrable
+def flatnonzero(x: TensorLike) -> Tensor:
+    """The positions, in the flattened `x`, of its nonzero elements. Compiled, their number is a run-time size."""
+    return _positions(as_tensor(x, "bool"))
 
 
 def check_window(who: object, window: Any) -> None:
@@ -35,13 +46,8 @@ def _windows(who: str, sizes: TensorLike, window: int) -> tuple[Tensor, Tensor, 
     if given.ndim != 1 or given.dtype not in INTEGERS:
         raise ShapeError(f"{who} got {given.dtype} sizes of shape {given.shape}, but expected one integer a sequence.")
     p.check(given >= 0, given, lambda size: ValueError(f"{who} got the size {size}, but expected at least 0."))
-    name = ""
-    if (trace := current.trace) and given.array is None:
-        if trace.in_loop:
-            raise Untraceable(f"it calls {who}, whose size depends on data, inside a loop or a branch")
-        name = trace.counts.setdefault(given, f"found{len(trace.counts)}")
     lengths = p.RELU(p.cast(given, "int32"))
-    owners = _Owners(name)(lengths)
+    owners = _positions(lengths)
     bounds = pad(cumsum(lengths), [(1, 0)])  # the first row of each sequence, then the number of rows
     rows, first = arange(owners.shape[0]), gather(bounds, owners, 0)
     return owners, rows - first, minimum(rows + int(window), gather(bounds, owners + 1, 0)) - first
