@@ -13,11 +13,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import optree
 
-from lamella.core import tree
+from lamella.core import ops, tree
 from lamella.core.convert import as_tensor, with_mask
 from lamella.core.device import is_array
-from lamella.core.dims import static
+from lamella.core.dims import same_shape, static
 from lamella.core.dtypes import is_float
+from lamella.core.errors import ShapeError
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
@@ -110,3 +111,14 @@ def with_masks(value: Any, masks: Any) -> Any:
     given = optree.tree_leaves(masks, none_is_leaf=True)
     attached = [x if mask is None else with_mask(x, mask) for x, mask in zip(leaves, given, strict=False)]
     return tree.pack_sequence_as(value, attached + leaves[len(attached) :])
+
+
+def step_mask(who: object, sequences: Tensor, mask: Any) -> Tensor:
+    """The mask as `(batch, time)`. Under one with more axes, a step counts if any part of it does."""
+    keep = as_tensor(mask, "bool")
+    if not same_shape(keep.shape[:2], sequences.shape[:2]):
+        raise ShapeError(
+            f"{who} got a mask of shape {static(keep.shape)}, but expected {static(sequences.shape[:2])}.\n"
+            "Pass one boolean for each step of each sequence."
+        )
+    return ops.any(keep, tuple(range(2, keep.ndim))) if keep.ndim > 2 else keep

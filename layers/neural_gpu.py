@@ -10,10 +10,9 @@ from lamella.core.state import current
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.layers.activations import saturating_sigmoid
-from lamella.layers.calling import shapes_of
+from lamella.layers.calling import shapes_of, step_mask
 from lamella.layers.initializers import Constant
 from lamella.layers.layer import Layer
-from lamella.layers.segments import frame_mask
 
 SATURATION_LIMIT = 0.9
 
@@ -86,7 +85,7 @@ class NeuralGPUCell(Layer):
     def call(self, inputs: Tensor, training: bool = False, mask: Any = None) -> Tensor:
         self._check(shapes_of(inputs))
         state = ops.cast(inputs, self.dtype)
-        valid = ops.ones(state.shape[:2], "bool") if mask is None else frame_mask(self, mask, inputs)
+        valid = ops.ones(state.shape[:2], "bool") if mask is None else step_mask(self, inputs, mask)
         state, cost = self._step(_only(valid, state), valid, training, zero_padding=True)
         self._penalize(cost, valid, 1, state, training)
         return state
@@ -142,7 +141,7 @@ class NeuralGPU(NeuralGPUCell):
         self._check(shapes_of(inputs))
         x = ops.cast(inputs, self.dtype)
         # Written so that a NaN counts as data, and shows in the result.
-        valid = ~(ops.sum(abs(x), range(2, x.ndim)) < 1e-5) if mask is None else frame_mask(self, mask, inputs)
+        valid = ~(ops.sum(abs(x), range(2, x.ndim)) < 1e-5) if mask is None else step_mask(self, inputs, mask)
 
         def step(carry: tuple[Tensor, Tensor], active: Tensor) -> tuple[tuple[Tensor, Tensor], None]:
             state, total = carry  # a total for each example: one over the batch would stop the loop being tiled

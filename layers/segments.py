@@ -5,12 +5,11 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core.convert import as_tensor, with_mask
-from lamella.core.dims import same_shape, static
 from lamella.core.errors import ShapeError, require
 from lamella.core.ops.indexing import gather
 from lamella.core.primitives import check
 from lamella.core.tensor import Tensor
-from lamella.layers.calling import shapes_of
+from lamella.layers.calling import shapes_of, step_mask
 from lamella.layers.layer import Layer
 
 
@@ -100,24 +99,13 @@ class UnsegmentInput(Layer):
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         mask = previous_mask[1] if isinstance(previous_mask, list | tuple) else previous_mask
-        return None if mask is None else frame_mask(self, mask, inputs[1])
+        return None if mask is None else step_mask(self, inputs[1], mask)
 
     def _miscounted(self, counts: int) -> Exception:
         return ShapeError(
             f"{self} got {counts >> 32} windows, but expected {counts % 2**32}, one for each frame that is not padding."
             "\nPass the tensor that `SegmentInput` was given, with its mask."
         )
-
-
-def frame_mask(layer: Layer, mask: Any, x: Tensor) -> Tensor:
-    """The mask over the first two axes of `x`. If it has more, a frame counts when any part of it does."""
-    given = as_tensor(mask, "bool")
-    if not same_shape(given.shape[:2], x.shape[:2]):
-        raise ShapeError(
-            f"{layer} got a mask of shape {static(given.shape)}, but expected {static(x.shape[:2])}.\n"
-            "Give one value for each frame of each sequence."
-        )
-    return ops.any(given, range(2, given.ndim)) if given.ndim > 2 else given
 
 
 def _batch_first(layer: SegmentInput | UnsegmentInput, x: Tensor) -> Tensor:
@@ -129,7 +117,7 @@ def _frames(layer: SegmentInput | UnsegmentInput, x: Tensor, mask: Any) -> tuple
     batch, time = _batch_first(layer, x).shape[:2]
     if mask is None:
         return ops.ones((batch, time), "bool"), ops.full((batch, 1), time, "int32")
-    valid = _batch_first(layer, frame_mask(layer, mask, x))
+    valid = _batch_first(layer, step_mask(layer, x, mask))
     lengths = ops.sum(valid, 1, keepdims=True)
     check(
         ops.all(valid == (ops.arange(time) < lengths), 1),

@@ -4,12 +4,12 @@ from typing import Any
 
 from lamella.core import ops, tree
 from lamella.core.convert import as_tensor
-from lamella.core.dims import same, same_shape, static
+from lamella.core.dims import same
 from lamella.core.errors import ShapeError
 from lamella.core.graph.symbolic import Call, describe, infer
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
-from lamella.layers.calling import shapes_of
+from lamella.layers.calling import shapes_of, step_mask
 from lamella.layers.layer import Layer
 from lamella.layers.recurrent.cells import Cell, holding_masks
 from lamella.layers.recurrent.protocol import build_cell, call_cell, check_cell, fitted_state, initial_state_of, listed
@@ -148,17 +148,6 @@ def check_sequences(who: Layer, shape: Any) -> None:
             f"{who} got an input of shape {shape}, but expected one tensor of (batch, time, features).\nFor one "
             "feature, pass `x[..., None]`. A recurrent layer before this one needs `return_sequences=True`."
         )
-
-
-def step_mask(who: Layer, sequences: Tensor, mask: Any) -> Tensor:
-    """The mask as `(batch, time)`. Under one with more axes, a step counts if any part of it does."""
-    keep = as_tensor(mask, "bool")
-    if not same_shape(keep.shape[:2], sequences.shape[:2]):
-        raise ShapeError(
-            f"{who} got a mask of shape {static(keep.shape)}, but expected {static(sequences.shape[:2])}.\n"
-            "Pass one boolean for each step of each sequence."
-        )
-    return ops.any(keep, tuple(range(2, keep.ndim))) if keep.ndim > 2 else keep
 
 
 def swap_time(tensors: Any) -> Any:

@@ -9,10 +9,10 @@ from lamella.core.dims import same_shape, static
 from lamella.core.errors import ShapeError, require
 from lamella.core.holder import fresh
 from lamella.core.tensor import Tensor
-from lamella.layers.calling import masks_of, parameters, shapes_of, with_masks
+from lamella.layers.calling import masks_of, parameters, shapes_of, step_mask, with_masks
 from lamella.layers.layer import Layer
 from lamella.layers.recurrent.protocol import listed
-from lamella.layers.recurrent.rnn import check_sequences, step_mask, swap_time
+from lamella.layers.recurrent.rnn import check_sequences, swap_time
 
 _MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Any]]] = {
     "concat": lambda a, b: [ops.concatenate([a, b], axis=-1)],
