@@ -241,8 +241,12 @@ def kernels_in(statements: Iterable[Statement]) -> Iterator[Kernel]:
         yield from kernels_in(statement.body) if isinstance(statement, Loop) else [statement]
 
 
-def buffers(accesses: Iterable[Scalar]) -> list[Buffer]:
-    return list(dict.fromkeys(x.data.buffer for x in accesses))
+def accesses(statements: Iterable[Statement]) -> list[Scalar]:
+    return [x for statement in statements for x in statement.reads + statement.writes]
+
+
+def buffers(elements: Iterable[Scalar]) -> list[Buffer]:
+    return list(dict.fromkeys(x.data.buffer for x in elements))
 
 
 def loop_axes(shape: Shape, prefix: str = "i", rows: bool = True) -> tuple[Axes, Shape]:

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import starmap
 from typing import TypeAlias
 
 from lamella.core.compiler.kernel import (
@@ -21,19 +20,19 @@ from lamella.core.compiler.kernel import (
     Lowered,
     Place,
     Statement,
+    accesses,
     buffers,
     dense_strides,
     in_buffer,
     kernels_in,
-    load,
     moved,
     reduced,
     stride,
     whole_lines,
 )
+from lamella.core.compiler.rows import keeps_to_rows, mixes_rows, sums_in, with_partial_sums
 from lamella.core.dims import product, resolve, symbol
 from lamella.core.dtypes import ITEMSIZE
-from lamella.core.primitives import ADD
 from lamella.core.scalar import Scalar, walk
 
 CHUNK, TILE, FIRST, COUNT, DONE = map(symbol, ("chunk", "tile", "first", "count", "done"))
@@ -94,21 +93,12 @@ def schedule(lowered: Lowered, sizes: Mapping[str, int], threads: int) -> tuple[
     scheduler = _Scheduler(sizes, threads, lowered.compute)
     compute, commit = scheduler.steps(lowered.compute), scheduler.steps(lowered.commit)
     stages = list(stages_in(compute + commit))
-    users = Counter(buffer for stage in stages for buffer in buffers(_accesses(stage.statements + stage.divided)))
+    users = Counter(buffer for stage in stages for buffer in buffers(accesses(stage.statements + stage.divided)))
     for index, stage in enumerate(stages):
         if stage.tile:
             stage.tile = f"tile{index}"
             _tile(stage, users)
     return compute, commit
-
-
-def _accesses(statements: Iterable[Statement]) -> list[Scalar]:
-    return [x for statement in statements for x in statement.reads + statement.writes]
-
-
-def _keeps_to_rows(statements: Iterable[Statement], buffer: Buffer) -> bool:
-    """Whether row `r` of the statements touches only row `r` of the buffer."""
-    return all(stride(x, ROW) == buffer.row for x in _accesses(statements) if x.data.buffer is buffer)
 
 
 class _Scheduler:
@@ -149,10 +139,9 @@ class _Scheduler:
         if statement in self.partial:
             return True
         if isinstance(statement, Loop):
-            sums = self.sums_in(statement)
-            others = [kernel for kernel in kernels_in([statement]) if kernel not in sums]
-            written = buffers(x for kernel in others for x in kernel.writes)
-            return all(map(self.by_rows, others)) and all(_keeps_to_rows([statement], x) for x in written)
+            sums = sums_in(statement, self.sizes)
+            others = (kernel for kernel in kernels_in([statement]) if kernel not in sums)
+            return not mixes_rows(statement, sums) and all(map(self.by_rows, others))
         # Every tile would read all of a large weight. Dividing its columns reads it once.
         weights = [x.data.buffer for x in statement.factors or () if stride(x, ROW) == 0]
         large = any(resolve(buffer.bytes, self.sizes) > CACHE_BYTES for buffer in weights)
@@ -179,45 +168,15 @@ class _Scheduler:
         self.partial.add(first)
         return [first, replace(kernel, reduced={"k0": self.row_chunks}, body=each, support={})]
 
-    def sums_in(self, loop: Loop) -> list[Kernel]:
-        """The kernels that only add up rows, to a small result that the loop does not read."""
-        kernels = list(kernels_in([loop]))
-        users = Counter(buffer for kernel in kernels for buffer in buffers(_accesses([kernel])))
-
-        def is_kept_apart(target: Scalar, value: Scalar) -> bool:
-            buffer, total = target.data.buffer, reduced(target.dtype)
-            small = resolve(buffer.bytes, self.sizes) <= CACHE_BYTES
-            return value in (total, target + total) and users[buffer] == 1 and small
-
-        sums = [x for x in kernels if ROW in x.reduced and x.combine is ADD and not x.checks]
-        return [x for x in sums if all(starmap(is_kept_apart, x.stores.items()))]
-
-    def with_partial_sums(self, loop: Loop) -> list[Statement]:
-        """A loop that adds to a copy of each sum for each chunk, between kernels that clear and finish those."""
-        sums, element = self.sums_in(loop), symbol("i0")
-        before: list[Statement] = []
-        after: list[Statement] = []
-
-        def partial(kernel: Kernel) -> Kernel:
-            stores = {}
-            for target, value in kernel.stores.items():
-                whole, total = load(target.data.buffer, element), reduced(target.dtype)
-                apart = whole_lines(size := target.data.buffer.size)
-                parts = Buffer(target.dtype, apart * self.row_chunks)
-                own, each = load(parts, CHUNK * apart + target.data.offset), load(parts, symbol("k0") * apart + element)
-                stores[own], finished = own + total, total if value is total else whole + total
-                before.append(Kernel({"i0": parts.size}, {load(parts, element): total.like(0)}))
-                after.append(Kernel({"i0": size}, {whole: finished}, [], {"k0": self.row_chunks}, each))
-            return replace(kernel, stores=stores)
-
-        tiled = loop.with_kernels(lambda kernel: partial(kernel) if kernel in sums else kernel)
-        self.partial.add(tiled)
-        return [*before, tiled, *after]
-
     def split(self, statement: Statement) -> list[Statement]:
-        if isinstance(statement, Loop):
-            return self.with_partial_sums(statement) if self.by_rows(statement) else [statement]
-        return self.in_two_parts(statement) if self.sums_rows(statement) else [statement]
+        """With each sum over rows that can be partial made so."""
+        if isinstance(statement, Kernel):
+            return self.in_two_parts(statement) if self.sums_rows(statement) else [statement]
+        if not self.by_rows(statement):
+            return [statement]
+        before, loop, after = with_partial_sums(statement, sums_in(statement, self.sizes), CHUNK, self.row_chunks)
+        self.partial.add(loop)
+        return [*before, loop, *after]
 
     def steps(self, statements: list[Statement]) -> list[Step]:
         """Puts each statement in the earliest stage that it can join."""
@@ -231,7 +190,7 @@ class _Scheduler:
             slot = 0
             for other, buffer in conflicts:
                 pair = statement, other
-                together = _keeps_to_rows(pair, buffer) if kind == TILED else kind == REPEATED or small.issuperset(pair)
+                together = keeps_to_rows(pair, buffer) if kind == TILED else kind == REPEATED or small.issuperset(pair)
                 slot = max(slot, slot_of[other] + (not together))
             slot_of[statement] = slot = slot + (kind - slot) % len(KINDS)
             slots[slot].append(statement)
@@ -272,15 +231,15 @@ def _tile(stage: Stage, users: Counter[Buffer]) -> None:
     assert stage.tile
     touching: dict[Buffer, list[Kernel]] = defaultdict(list)
     for kernel in kernels_in(stage.statements):
-        for buffer in buffers(_accesses([kernel])):
+        for buffer in buffers(accesses([kernel])):
             touching[buffer].append(kernel)
     # A computed index into a stack counts in whole batches, so such a stack keeps its size.
-    indexed = {x.data.buffer for x in _accesses(stage.statements) if x.args and x.data.buffer.steps != 1}
+    indexed = {x.data.buffer for x in accesses(stage.statements) if x.args and x.data.buffer.steps != 1}
     private = {
         buffer: Buffer(buffer.dtype, symbol(stage.tile) * buffer.row * buffer.steps)
         for buffer, kernels in touching.items()
         if users[buffer] == 1 and not (buffer.external or buffer in indexed)
-        if buffer.row is not None and _keeps_to_rows(kernels, buffer)
+        if buffer.row is not None and keeps_to_rows(kernels, buffer)
     }
 
     def relative(x: Scalar) -> Scalar:

@@ -21,7 +21,7 @@ class Executable:
         self.lowered, constants = lower(job.graph, job.updated)
         self.constants = {buffer: self.cupy.asarray(array) for buffer, array in constants.items()}
         self.module = Module(self.lowered, dict(sizes), {*self.lowered.inputs[: job.streamed], *self.lowered.outputs})
-        self.lifetimes = lifetimes(self.module.statements)
+        self.lifetimes = lifetimes(self.module.steps)
         self._compiled = cache(self._compile)
         self.code(dict(sizes))
 
@@ -36,7 +36,8 @@ class Executable:
     def code(self, sizes: dict[str, int]) -> Any:
         """With 32-bit indices, which are much faster, unless something is too large for them."""
         counts = [buffer.size for buffer in self.module.slots]
-        counts += [product(axes.values()) for x in self.module.functions for axes in (x.axes, x.reduced)]
+        kernels = [kernel for stage in self.module.functions for kernel in stage.kernels]
+        counts += [product(axes.values()) for x in kernels for axes in (x.axes, x.reduced)]
         return self._compiled("int" if all(resolve(count, sizes) < 2**30 for count in counts) else "long long")
 
     def frame(self) -> "Frame":

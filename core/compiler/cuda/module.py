@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from lamella.core.compiler.cuda.expressions import PRELUDE, Expressions, formula
+from lamella.core.compiler.cuda.resident import launch_plan, resident
 from lamella.core.compiler.cuda.schedules import THREADS, schedule
-from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Lowered, Statement, buffers, kernels_in, offset_of
+from lamella.core.compiler.kernel import ROW, Buffer, Kernel, Loop, Lowered, Statement, accesses, buffers, offset_of
+from lamella.core.compiler.stages import Repeat, Stage, Step, stages_in
 from lamella.core.dims import Size, resolve, symbols
 from lamella.core.scalar import walk
 
@@ -23,31 +25,39 @@ class Function(NamedTuple):
     sizes: list[str]
 
 
+def _free_symbols(statement: Statement) -> set[str]:
+    if isinstance(statement, Loop):
+        return symbols(statement.length).union(*map(_free_symbols, statement.body)) - {statement.counter, ROW}
+    loops = statement.axes | statement.reduced
+    return symbols(*map(offset_of, walk([*statement.sources, *statement.stores])), *loops.values()) - set(loops)
+
+
 class Module:
+    """Each stage is one launch, of one kernel or of a whole loop."""
+
     def __init__(self, lowered: Lowered, sizes: Mapping[str, int], streamed: set[Buffer]) -> None:
-        self.statements, self.streamed = lowered.compute + lowered.commit, streamed
+        compute, commit = launch_plan(lowered.compute, sizes), launch_plan(lowered.commit, sizes)
+        self.steps, self.streamed = compute + commit, streamed
         self.slots: dict[Buffer, int] = {}
         self._names: dict[str, str] = {}
-        self.functions = {kernel: self._function(kernel, sizes, False) for kernel in kernels_in(lowered.compute)}
-        self.functions |= {kernel: self._function(kernel, sizes, True) for kernel in kernels_in(lowered.commit)}
+        self.functions = {stage: self._function(stage, sizes, stage in commit) for stage in stages_in(self.steps)}
 
-    def _function(self, kernel: Kernel, likely: Mapping[str, int], commits: bool) -> Function:
-        kernel, used = kernel.with_axes_merged(), buffers(kernel.reads + kernel.writes)
+    def _function(self, stage: Stage, likely: Mapping[str, int], commits: bool) -> Function:
+        (statement,), used = stage.statements, buffers(accesses(stage.statements))
         pointers = {buffer: f"buffer{index}" for index, buffer in enumerate(used)}
-        body, blocks = schedule(kernel, Expressions(pointers), likely)
-        loops = kernel.axes | kernel.reduced
-        formulas = [*map(offset_of, walk([*kernel.sources, *kernel.stores])), *loops.values()]
-        sizes = sorted(symbols(*formulas, *(buffer.size for buffer in used if buffer in self.streamed)) - set(loops))
-        lines = ["if (frame[FAILED] || !frame[COMMIT]) return;"] * commits + [
-            f"const Index {name} = {name}_value;" for name in sizes
-        ]
+        if isinstance(statement, Kernel):
+            body, blocks = schedule(statement.with_axes_merged(), Expressions(pointers), likely)
+        else:
+            body, blocks = resident(statement, Expressions(pointers), likely)
+        sizes = sorted(_free_symbols(statement) | symbols(*(x.size for x in used if x in self.streamed)))
+        lines = ["if (frame[FAILED] || !frame[COMMIT]) return;"] * commits + ["const Index block = blockIdx.x;"]
+        lines += [f"const Index {name} = {name}_value;" for name in sizes]
         for buffer, name in pointers.items():
             advance = f" + frame[STEP] * {formula(buffer.size)}" if buffer in self.streamed else ""
             lines.append(f"{buffer.dtype}* __restrict__ {name} = ({buffer.dtype}*)frame[{name}_slot]{advance};")
         parameters = ["int64* frame", *(f"int64 {name}_slot" for name in pointers.values())]
-        text = f"({', '.join(parameters + [f'int64 {name}_value' for name in sizes])}) {{\n" + "\n".join(
-            [*lines, body, "}"]
-        )
+        parameters += [f"int64 {name}_value" for name in sizes]
+        text = "\n".join([f"({', '.join(parameters)}) {{", *lines, body, "}"])
         slots = [self.slots.setdefault(buffer, STEP + 1 + len(self.slots)) for buffer in used]
         return Function(self._names.setdefault(text, f"kernel{len(self._names)}"), blocks, slots, sizes)
 
@@ -63,15 +73,13 @@ class Module:
 
     def launches(self, sizes: Mapping[str, int]) -> Iterator[tuple[str, int, list[int]]]:
         """Each launch of one step: the function, its blocks, and its arguments after the frame."""
-        yield from self._launches(self.statements, sizes)
+        yield from self._launches(self.steps, sizes)
         yield "advance", 1, []
 
-    def _launches(
-        self, statements: Sequence[Statement], sizes: Mapping[str, int]
-    ) -> Iterator[tuple[str, int, list[int]]]:
-        for statement in statements:
-            if isinstance(statement, Loop):
-                for counter in range(resolve(statement.length, sizes)):
-                    yield from self._launches(statement.body, {**sizes, statement.counter: counter})
-            elif blocks := resolve((function := self.functions[statement]).blocks, sizes):
+    def _launches(self, steps: Sequence[Step], sizes: Mapping[str, int]) -> Iterator[tuple[str, int, list[int]]]:
+        for step in steps:
+            if isinstance(step, Repeat):
+                for counter in range(resolve(step.loop.length, sizes)):
+                    yield from self._launches(step.body, {**sizes, step.loop.counter: counter})
+            elif blocks := resolve((function := self.functions[step]).blocks, sizes):
                 yield function.name, blocks, function.slots + [sizes[name] for name in function.sizes]

@@ -23,27 +23,28 @@ def _ceiling(size: Size, step: int) -> Size:
     return (size + step - 1) // step
 
 
-def schedule(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) -> Schedule:
+def schedule(kernel: Kernel, code: Expressions, sizes: Mapping[str, int], alone: bool = False) -> Schedule:
+    """The code for the block numbered `block`. With `alone`, one block of threads takes every number in turn."""
     if not kernel.body:
         points = product(kernel.axes.values())
-        body = f"""const Index point = (Index)blockIdx.x * {THREADS} + threadIdx.x;
+        body = f"""const Index point = block * {THREADS} + threadIdx.x;
             if (point < {formula(points)}) {{ {unravel("point", kernel.axes)} {code.epilogue(kernel, "")} }}"""
         return Schedule(body, _ceiling(points, THREADS))
-    return _contraction(kernel, code, sizes) or _reduction(kernel.with_precise_sum(sizes), code, sizes)
+    if not alone and (tiled := _contraction(kernel, code, sizes)):
+        return tiled
+    return _reduction(kernel.with_precise_sum(sizes), code, sizes, THREADS * (1 if alone else 4 * ENOUGH_BLOCKS))
 
 
 def _is_contiguous_along(x: Scalar, axes: Axes) -> bool:
     return any(stride(x, axis) == 1 for axis in axes)
 
 
-def _reduction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) -> Schedule:
+def _reduction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int], threads: int) -> Schedule:
     """Several lanes share each point's fold, and combine their parts in a fixed tree."""
     assert kernel.body and kernel.combine.scalar
     dtype, points, depth = kernel.body.dtype, product(kernel.axes.values()), product(kernel.reduced.values())
     lanes = 1
-    while (
-        lanes < min(THREADS, resolve(depth, sizes) / 4) and lanes * resolve(points, sizes) < 4 * ENOUGH_BLOCKS * THREADS
-    ):
+    while lanes < min(THREADS, resolve(depth, sizes) / 4) and lanes * resolve(points, sizes) < threads:
         lanes *= 2
     group = THREADS // lanes
     # Neighbouring threads read neighbouring elements.
@@ -54,11 +55,11 @@ def _reduction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) -> S
     body = f"""__shared__ {dtype} parts[{THREADS}];
         auto combine = [&]({dtype} a, {dtype} b) {{ return {combined}; }};
         const int t = threadIdx.x, lane = {lane};
-        const Index point = (Index)blockIdx.x * {group} + {own};
+        const Index point = block * {group} + {own};
         {unravel("point", kernel.axes)}
         {dtype} total = {code.value(constant(identity_of(kernel.combine, dtype), dtype))};
         if (point < {formula(points)})
-            for (Index term = lane; term < {formula(depth)}; term += {lanes}) {{
+            _Pragma("unroll 8") for (Index term = lane; term < {formula(depth)}; term += {lanes}) {{
                 {unravel("term", kernel.reduced)}
                 total = combine(total, {code.value(kernel.body)});
             }}
@@ -112,7 +113,7 @@ def _contraction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) ->
     down, across = formula(_ceiling(m, side)), formula(_ceiling(n, side))
     cells = f'_Pragma("unroll") for (int y = 0; y < {each}; y++) _Pragma("unroll") for (int x = 0; x < {each}; x++)'
     body = f"""__shared__ {dtype} slab_a[{slab}][{side + 1}], slab_b[{slab}][{side + 1}];
-        const Index block = blockIdx.x, left = block % {across} * {side}, top = block / {across} % {down} * {side};
+        const Index left = block % {across} * {side}, top = block / {across} % {down} * {side};
         const Index which = block / {across} / {down};
         {unravel("which", batch)}
         const int row = threadIdx.x / 16, column = threadIdx.x % 16;
