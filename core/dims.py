@@ -117,9 +117,6 @@ def symbol(name: str) -> Dim:
 BATCH = symbol("batch")
 """The number of rows in a batch: the size along which the compiler tiles."""
 
-ROOM = symbol("room")
-"""The steps for which a `while_loop` has room, if its gradient may be taken."""
-
 
 def _refuse_users(*sizes: Any) -> None:
     """The engine compares formulas. A user who compares sizes, or looks one up, means their values."""

@@ -57,7 +57,7 @@ class NeedsSize(Exception):
 
 
 class NeedsRoom(Exception):
-    """A compiled `while_loop` took more steps than it had room to keep."""
+    """A compiled `while_loop` took more steps than it had room to keep. Its argument is the symbol for that room."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

@@ -13,10 +13,10 @@ import optree
 
 from lamella.core import tree
 from lamella.core.compiler.job import Sizes, joined, one_step
-from lamella.core.compiler.program import Program, impurity
+from lamella.core.compiler.program import Call, Program, eager_step, impurity
 from lamella.core.compiler.watch import Watch, is_engine
-from lamella.core.convert import as_array, as_tensor
-from lamella.core.device import Array, contiguous, is_array, to_device
+from lamella.core.convert import as_array
+from lamella.core.device import Array, contiguous, is_array
 from lamella.core.dims import Size, symbol
 from lamella.core.dtypes import NAMES, standardize_dtype
 from lamella.core.errors import EagerWarning, NeedsSize, NeedsValue, ShapeError, Untraceable
@@ -24,7 +24,6 @@ from lamella.core.state import current
 from lamella.core.tensor import Spec, Tensor
 from lamella.core.variable import Variable, transaction
 
-Call: TypeAlias = Callable[[list[Tensor]], Any]
 Ready: TypeAlias = tuple[Program, Sizes] | None
 """A program and the sizes to run it with, or None to run eagerly."""
 
@@ -97,12 +96,12 @@ class Function:
         if ready is None:
             return _eagerly(call, arrays, streamed, count)
         program, sizes = ready
-        return program.structure, program.run(arrays, sizes, count)
+        return program.structure, program.run(arrays, sizes, count, call)
 
     def rehearse(self, count: int, *args: Any) -> Any:
         """Like `steps`, but no variable changes. Gives None, and runs nothing, if it would run eagerly."""
-        ready, _, arrays, _ = self._bind(count, args)
-        return ready and ready[0].structure.unflatten(ready[0].run(arrays, ready[1], count, commit=False))
+        ready, call, arrays, _ = self._bind(count, args)
+        return ready and ready[0].structure.unflatten(ready[0].run(arrays, ready[1], count, call, commit=False))
 
     def _bind(self, count: int, args: tuple[Any, ...]) -> tuple[Ready, Call, list[Array], int]:
         """The program for the arguments; the function as one of their arrays; those; and how many are batched."""
@@ -183,7 +182,7 @@ class Function:
                 family.fixed |= (axes := {axis for axis, name in names.items() if name in wanted})
                 fixed |= axes or set(names)
                 continue
-            if program.admits(sizes):
+            if program.job.admits(dict(sizes)):
                 program.compile(
                     sizes, f"{self.name} for {', '.join(f'{dtype}{list(shape)}' for shape, dtype in specs)}"
                 )
@@ -242,8 +241,8 @@ def _eagerly(call: Call, arrays: list[Array], streamed: int, count: int) -> tupl
         given = one_step(arrays, streamed, step, count)
         try:
             with transaction():
-                leaves, structure = tree.take_apart(call([as_tensor(x) for x in given]))
-                results.append([to_device(as_tensor(leaf).array)[None] for leaf in leaves])
+                values, structure = eager_step(call, given)
+                results.append([value[None] for value in values])
         except Exception as error:
             error.steps_done = step  # type: ignore[attr-defined]
             raise

@@ -2,14 +2,14 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from lamella.core.device import Array, array_module
-from lamella.core.dims import Size, resolve
+from lamella.core.dims import Size, resolve, symbols
 from lamella.core.errors import require
 from lamella.core.graph.graph import Graph
 from lamella.core.state import current
@@ -27,7 +27,7 @@ class Job:
         arguments: How many inputs come from the caller. The rest are state, which outlives the call.
         streamed: How many of the first inputs hold a different batch for each step.
         updated: The positions of the inputs that the last outputs overwrite.
-        assumptions: Sizes that depend on data, and were taken to be at least 0.
+        assumptions: Run-time sizes that were taken to be at least 0.
     """
 
     graph: Graph
@@ -39,6 +39,10 @@ class Job:
     @property
     def results(self) -> list[Tensor]:
         return self.graph.outputs[: len(self.graph.outputs) - len(self.updated)]
+
+    def admits(self, sizes: Mapping[str, int]) -> bool:
+        """Whether the assumptions hold, of those that these sizes decide."""
+        return all(resolve(size, sizes) >= 0 for size in self.assumptions if symbols(size) <= sizes.keys())
 
     def result_specs(self, sizes: Sizes) -> list[tuple[tuple[int, ...], Any]]:
         return [(tuple(resolve(size, dict(sizes)) for size in x.shape), np.dtype(x.dtype)) for x in self.results]

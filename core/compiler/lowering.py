@@ -23,6 +23,7 @@ from lamella.core.compiler.kernel import (
     Statement,
     Support,
     dense_strides,
+    load,
     loop_axes,
     moved,
     reduced,
@@ -290,6 +291,9 @@ class _Lowering:
         inputs: list[Reader] = [places[i].at for i in range(op.carries)]
         inputs += [_at_step(self.reader(x), step) for x in sliced] + [self.reader(x) for x in captured]
         guard = None if op.guard is None else inputs[op.guard](())
+        if guard and guard.kind != "load":
+            self.statements.append(Kernel({}, {(flag := load(Buffer("bool", 1), 0)): guard}))
+            guard = flag
 
         inner, body = _Lowering(self.names, self.constants), simplify(body)
         carried = {position: body.inputs[i] for position, i in enumerate(indices) if i < op.carries}

@@ -8,7 +8,7 @@ from lamella.core import primitives as p
 from lamella.core.compiler.fusion import is_native
 from lamella.core.compiler.job import Executable, Frame, Job, Sizes, joined, one_step
 from lamella.core.device import Array, contiguous
-from lamella.core.dims import product, resolve, symbols
+from lamella.core.dims import product, resolve
 from lamella.core.errors import NeedsRoom
 from lamella.core.graph.graph import Graph, is_constant
 from lamella.core.tensor import Tensor
@@ -46,21 +46,16 @@ class Segmented:
         needs: dict[int, dict[Tensor, None]] = defaultdict(dict)
         for level, read in [*((level, node.inputs) for node, level in levels.items()), (last, graph.outputs)]:
             needs[level] |= dict.fromkeys(x for x in read if levels.get(x, -1) < level and not is_constant(x))
-        crossing = {x for read in needs.values() for x in read} | set(counters.values())
+        crossing = {x for read in needs.values() for x in read}
 
         self.segments: list[tuple[Job, Executable | None]] = []
-        state = graph.inputs[job.arguments :]
+        state, roots = graph.inputs[job.arguments :], set(graph.checks)
         for level in sorted({*levels.values(), last}):
             own = [node for node in levels if levels[node] == level]
             arguments = [x for x in needs[level] if x not in set(state)]
             outputs = graph.outputs if level == last else [x for x in own if x in crossing]
             updated = tuple(i - job.arguments + len(arguments) for i in job.updated if level == last)
-            part = Job(
-                Graph(arguments + state, outputs, [x for x in own if isinstance(x.op, p.Check)]),
-                len(arguments),
-                0,
-                updated,
-            )
+            part = Job(Graph(arguments + state, outputs, [x for x in own if x in roots]), len(arguments), 0, updated)
             self.segments.append((part, None if _is_evaluated(level) else build(part, tuple(likely.items()))))
 
     def frame(self) -> Frame:
@@ -78,8 +73,7 @@ class Segmented:
                         results = part.graph.evaluate([*given, *state], known)
                     except (ValueError, NeedsRoom):  # a check inside a loop: the caller evaluates the step again
                         return None
-                    assumed = [size for size in self.job.assumptions if symbols(size) <= known.keys()]
-                    passed = all(resolve(size, known) >= 0 for size in assumed)
+                    passed = self.job.admits(known)
                 if not passed:
                     return None
                 values |= dict(zip(part.results, results, strict=True))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 from lamella.core import primitives as p
 from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Size, product, resolve, symbols
 from lamella.core.graph.graph import Graph
+from lamella.core.state import current
 from lamella.core.tensor import Grads, Spec, Tensor
 from lamella.core.tree import topological
 
@@ -95,78 +97,80 @@ class Scan(p.Several):
         return unwind(self, dy, y)
 
 
+Results: TypeAlias = tuple[dict[Tensor, Tensor], list[Tensor]]
+"""Each carry's last value, under its placeholder, and the stacks."""
+
+
 @dataclass
 class Body:
-    """A traced step. The dicts map its placeholders to their operands, and `outputs` begin with the next carries.
+    """A traced step.
 
     Attributes:
+        carries: For each placeholder, its first value and its next.
+        slices: For each placeholder, the tensor that it goes through.
         pinned: Nodes that stay in the step even if they depend on no placeholder, as those of a branch must.
     """
 
-    carries: dict[Tensor, Tensor]
+    carries: dict[Tensor, tuple[Tensor, Tensor]]
     slices: dict[Tensor, Tensor]
-    outputs: list[Tensor]
+    stacked: list[Tensor]
     checks: list[Tensor]
     guard: Tensor | None = None
     pinned: Sequence[Tensor] = ()
 
-    def varying(self) -> list[Tensor]:
-        """The placeholders, then the nodes that the step must compute, each after its operands."""
-        found, pinned = dict.fromkeys([*self.carries, *self.slices]), set(self.pinned)
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [after for _, after in self.carries.values()] + self.stacked
+
+    @cached_property
+    def varying(self) -> dict[Tensor, Sequence[Tensor]]:
+        """The placeholders, then the nodes that the step must compute, each with what it reads."""
+        found: dict[Tensor, Sequence[Tensor]] = dict.fromkeys([*self.carries, *self.slices], ())
+        pinned = {*self.pinned, *self.checks}
         start = min((x.born for x in [*found, *pinned]), default=math.inf)
+        for node in topological(self.outputs + self.checks, lambda x: () if x in found or x.born < start else x.inputs):
+            if node not in found and (node in pinned or any(x in found for x in node.inputs)):
+                found[node] = node.inputs
+        return found
 
-        def operands(x: Tensor) -> Sequence[Tensor]:
-            return () if x in self.carries or x in self.slices or x.born < start else x.inputs
+    def loop(self, length: Size, **options: Any) -> Results:
+        """What is the same at each step is computed outside, and counters and the like in an earlier loop."""
+        if self.guard is not None or not (light := self._light()):
+            return self._scan(length, options)
+        early, late = self._part(light), self._part(self.varying.keys() - light)
+        read = [*early.carries, *late.outputs, *self.stacked]
+        read += [x for node, operands in self.varying.items() if node not in light for x in operands]
+        handed = [x for x in dict.fromkeys(read) if x in light and x not in self.slices]
+        last, stacks = replace(early, stacked=handed)._scan(length, options)
+        slices = self.slices | dict(zip(handed, stacks, strict=True))
+        others, stacks = replace(late, slices=slices, stacked=self.stacked)._scan(length, options)
+        return last | others, stacks
 
-        for node in topological(self.outputs + self.checks, operands):
-            if node in pinned or isinstance(node.op, p.Check) or any(x in found for x in operands(node)):
-                found[node] = None
-        return list(found)
+    def _part(self, nodes: set[Tensor]) -> Body:
+        carries = {x: pair for x, pair in self.carries.items() if x in nodes}
+        return replace(self, carries=carries, stacked=[], checks=[x for x in self.checks if x in nodes])
 
-    def loop(self, length: Size, **options: bool) -> list[Tensor]:
-        """The last carries, then the other outputs stacked. What is the same at each step is computed outside."""
-        varying = self.varying()
-        if self.guard is None and (light := self._light(varying)):
-            return self._light_part_first(varying, light, length, options)
-        return self._scan(varying, length, options)
-
-    def _scan(self, varying: list[Tensor], length: Size, options: dict[str, Any]) -> list[Tensor]:
-        given = self.carries | self.slices
-        used = self.outputs + [x for node in varying[len(given) :] for x in node.inputs]
-        inside = set(varying)
-        given |= {x: x for x in [*used, self.guard] if x is not None and x not in inside}
-        guard = None if self.guard is None else next(i for i, x in enumerate(given) if x is self.guard)
-        graph = Graph(list(given), self.outputs, self.checks)
-        whole = Scan(graph, len(self.carries), len(self.slices), length, guard=guard, **options)(*given.values())
-        return [p.Item(index)(whole) for index in range(len(self.outputs))]
-
-    def _light(self, varying: list[Tensor]) -> set[Tensor]:
+    def _light(self) -> set[Tensor]:
         """The small values that depend on no others, if they would keep a loop over a batch from being tiled."""
-        after = dict(zip(self.carries, self.outputs, strict=False))
-        heavy = {x for x in varying if isinstance(x.op, p.Several) or symbols(*x.shape) or product(x.shape) > LIGHT}
-        while more := {x for x in varying if x not in heavy and heavy & set([after[x]] if x in after else x.inputs)}:
-            heavy |= more
-        light = set(varying) - heavy
+        needs = self.varying | {x: [after] for x, (_, after) in self.carries.items()}
+        heavy = {x for x in needs if isinstance(x.op, p.Several) or symbols(*x.shape) or product(x.shape) > LIGHT}
+        readers = defaultdict(list)
+        for node, operands in needs.items():
+            for x in operands:
+                readers[x].append(node)
+        heavy = set(topological(heavy, readers.__getitem__))
+        light = needs.keys() - heavy
         computes = any(x not in self.slices and not isinstance(x.op, p.View | p.Marker) for x in light)
         return light if computes and any("batch" in symbols(*x.shape) for x in heavy) else set()
 
-    def _light_part_first(
-        self, varying: list[Tensor], light: set[Tensor], length: Size, options: dict[str, Any]
-    ) -> list[Tensor]:
-        """Two loops, of which the second takes the light values as slices."""
-        after, stacked = dict(zip(self.carries, self.outputs, strict=False)), self.outputs[len(self.carries) :]
-        early, late = ({x: v for x, v in self.carries.items() if (x in light) == side} for side in (True, False))
-        used = [*early, *map(after.__getitem__, late), *stacked]
-        used += [x for node in varying if node not in light for x in node.inputs]
-        handed = [x for x in dict.fromkeys(used) if x in light and x not in self.slices]
-
-        def run(carries: dict[Tensor, Tensor], more: dict[Tensor, Tensor], outputs: list[Tensor]) -> list[Tensor]:
-            checks = [x for x in self.checks if (x in light) == (carries is early)]
-            part = Body(carries, self.slices | more, [after[x] for x in carries] + outputs, checks, None, self.pinned)
-            results = part._scan(part.varying(), length, options)
-            last.update(zip(carries, results, strict=False))
-            return results[len(carries) :]
-
-        last: dict[Tensor, Tensor] = {}
-        stacks = run(late, dict(zip(handed, run(early, {}, handed), strict=True)), stacked)
-        return [last[x] for x in self.carries] + stacks
+    def _scan(self, length: Size, options: dict[str, Any]) -> Results:
+        given = {x: first for x, (first, _) in self.carries.items()} | self.slices
+        read = [*self.outputs, *(x for operands in self.varying.values() for x in operands), self.guard]
+        given |= {x: x for x in read if x is not None and x not in self.varying}
+        guard = None if self.guard is None else next(i for i, x in enumerate(given) if x is self.guard)
+        graph = Graph(list(given), self.outputs, self.checks)
+        whole = Scan(graph, len(self.carries), len(self.slices), length, guard=guard, **options)(*given.values())
+        if current.trace and (self.checks or guard is not None):  # it runs where it stands, read or not
+            current.trace.checks.append(whole)
+        results = [p.Item(index)(whole) for index in range(len(self.outputs))]
+        return dict(zip(self.carries, results, strict=False)), results[len(self.carries) :]

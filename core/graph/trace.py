@@ -19,6 +19,7 @@ class Trace:
     Attributes:
         initial: A placeholder for each variable's value before the function runs.
         assigned: Each assigned variable's latest value.
+        checks: Nodes that run even if nothing reads them: checks, loops with some, and those that set a size.
         assumptions: Run-time sizes that were taken to be at least 0.
         counts: The symbol of each size that depends on data, by how it is computed.
         terms: Values that are added up afterwards, such as losses, by their owners.
@@ -40,6 +41,10 @@ class Trace:
             self.initial[variable] = Tensor(variable.shape, variable.dtype)
         return self.initial[variable]
 
+    def count(self, prefix: str, key: Any) -> str:
+        """A new symbol for each key."""
+        return self.counts.setdefault(key, f"{prefix}{len(self.counts)}")
+
     def nested(self) -> Trace:
         """The trace of a loop's body, which sees this one's variables and keeps its effects apart."""
-        return Trace(self.initial, dict(self.assigned), [], self.assumptions, in_loop=True)
+        return Trace(self.initial, dict(self.assigned), [], self.assumptions, self.counts, in_loop=True)

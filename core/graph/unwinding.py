@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from lamella.core import primitives as p
+from lamella.core.errors import Untraceable
 from lamella.core.graph.backward import backward, filled
 from lamella.core.graph.graph import placeholder
 from lamella.core.graph.scan import Body, Scan
@@ -21,11 +22,13 @@ def unwind(scan: Scan, dy: dict[int, Tensor], whole: Tensor) -> Grads:
     """The gradients of the operands of `whole`, from those of its results."""
     carried, sliced, captured = scan.split(scan.body.inputs)
     upstream, leaves = {i: placeholder(scan.values[i]) for i in sorted(dy)}, set(scan.body.inputs)
+    outer = current.trace or Trace()
     while True:  # only carries that the result depends on get a gradient: zero times infinity would be NaN
-        with using(trace=(current.trace or Trace()).nested()):
+        with using(trace=(inner := outer.nested())):
             seeds = [(scan.values[i], gradient) for i, gradient in upstream.items()]
             found = backward(seeds, leaves.__contains__, lambda x: x not in leaves)
-            checks = current.trace.checks if current.trace else []
+        if any(outer.assigned.get(variable) is not value for variable, value in inner.assigned.items()):
+            raise Untraceable("a gradient rule assigns a variable, or draws random numbers, inside a loop")
         if not (reached := {i: placeholder(x) for i, x in enumerate(carried) if x in found and i not in upstream}):
             break
         upstream |= reached
@@ -36,7 +39,7 @@ def unwind(scan: Scan, dy: dict[int, Tensor], whole: Tensor) -> Grads:
     for i, x in enumerate(carried):
         if i in upstream:
             later[x] = plan.carried(upstream[i], dy.get(i, filled(0, x)), found.get(x, filled(0, x)))
-    plan.run(checks)
+    plan.run(inner.checks)
     return [later.get(x) for x in scan.body.inputs]
 
 
@@ -67,7 +70,7 @@ class _Plan:
         return lambda: self.results[x]
 
     def summed(self, x: Tensor) -> Later:
-        """The sum of `x` over all steps. That of a matrix product is one long product, after the loop."""
+        """The sum of `x` over all steps. That of a product or a scatter is one long one, after the loop."""
         op, scan = x.op, self.scan
         adds = op is p.ADD and all(part.shape == x.shape for part in x.inputs)
         if op and (adds or isinstance(op, p.Reshape | p.Transpose | p.Pad)):
@@ -77,20 +80,20 @@ class _Plan:
             a, b = map(self.stacked, x.inputs)
             split, product = x.inputs[0].ndim - op.inner, p.Contract(op.batch, op.inner + 1)
             return lambda: product(_steps_to(a(), split), _steps_to(b(), op.batch))
+        if isinstance(op, p.ScatterAdd):
+            parts, scatter = list(map(self.stacked, x.inputs)), p.ScatterAdd(op.axis + 1, (1, *op.shape))
+            return lambda: p.Reshape(x.shape)(scatter(*(part() for part in parts)))
         total = placeholder(x)
         return self.carried(total, filled(0, x), total + x)
 
     def run(self, checks: list[Tensor]) -> None:
         scan = self.scan
-        outputs = [after for _, after in self.carries.values()] + list(self.stacks)
-        saved = [*scan.body.inputs[: scan.carries], *self._worth_saving(outputs + checks)]
-        slices = self.slices | {x: self.stacked(x)() for x in saved}
         guard = None if scan.guard is None else scan.body.inputs[scan.guard]
-        carries = {x: first for x, (first, _) in self.carries.items()}
-        body = Body(carries, slices, outputs, checks, guard, scan.body.operations)
-        results = body.loop(scan.length, reverse=not scan.reverse, recompute=scan.recompute)
-        self.last = dict(zip(self.carries, results, strict=False))
-        self.results = dict(zip(self.stacks, results[len(self.carries) :], strict=True))
+        body = Body(self.carries, self.slices, list(self.stacks), checks, guard, scan.body.operations)
+        saved = [*scan.body.inputs[: scan.carries], *self._worth_saving(body.outputs + checks)]
+        body.slices = self.slices | {x: self.stacked(x)() for x in saved}
+        self.last, stacks = body.loop(scan.length, reverse=not scan.reverse, recompute=scan.recompute)
+        self.results = dict(zip(self.stacks, stacks, strict=True))
 
     def _worth_saving(self, outputs: list[Tensor]) -> list[Tensor]:
         """Of the forward values that the backward step reads, those that do not follow cheaply from the others."""

@@ -6,13 +6,12 @@ from typing import Any
 from lamella.core import primitives as p
 from lamella.core import tree
 from lamella.core.convert import TensorLike, as_tensor, promoted
-from lamella.core.dims import ROOM, Dim, Size, same_shape
+from lamella.core.dims import Dim, same_shape, symbol
 from lamella.core.errors import NeedsRoom, ShapeError
-from lamella.core.graph.looping import traced_loop
+from lamella.core.graph.looping import FIRST_ROOM, traced_loop
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import where
-from lamella.core.ops.creation import arange
-from lamella.core.ops.loops import alike, fold, tensors
+from lamella.core.ops.loops import alike, scan, tensors
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
@@ -71,11 +70,12 @@ def while_loop(
     carry = checked(as_tensor(0, "int64"), first)
     if trace := current.trace:
         # A gradient needs every step stacked. If there is not room for them all, the run is repeated with more.
-        bounded = current.tapes > 0
-        length: Size = ROOM if bounded else ENDLESS
+        few = isinstance(maximum_iterations, int) and 0 <= maximum_iterations <= FIRST_ROOM
+        room = trace.count("room", object()) if current.tapes and not few else None
+        length = symbol(room) if room else maximum_iterations if few else ENDLESS
         carry, _ = traced_loop(trace, step, carry, None, length, lambda carry: carry[0])
-        if bounded:
-            p.check(~carry[0], carry[1], NeedsRoom)
+        if room:
+            p.check(~carry[0], carry[1], lambda _: NeedsRoom(room))
     else:
         while carry[0]:
             carry, _ = step(carry, None)
@@ -90,7 +90,11 @@ def fori_loop(lower: TensorLike, upper: TensorLike, body_fun: Callable[[Any, Any
     45
     """
     start, stop = promoted(lower, upper)
-    if start.array is not None and (stop.array is not None or isinstance(upper, Dim)):
-        count = upper - int(start) if isinstance(upper, Dim) else max(int(stop) - int(start), 0)
-        return fold("fori_loop", lambda value, i: body_fun(i, value), arange(count) + start, init_val, reverse=False)
-    return while_loop(lambda i, _: i < stop, lambda i, value: (i + 1, body_fun(i, value)), (start, init_val))[1]
+
+    def advance(i: Tensor, value: Any) -> tuple[Tensor, Any]:
+        return i + 1, body_fun(i, value)
+
+    if start.array is None or (stop.array is None and not isinstance(upper, Dim)):
+        return while_loop(lambda i, _: i < stop, advance, (start, init_val))[1]
+    count = upper - int(start) if isinstance(upper, Dim) else max(int(stop) - int(start), 0)
+    return scan(lambda carry, _: (advance(*carry), None), (start, init_val), length=count)[0][1]

@@ -7,7 +7,7 @@ from lamella.core import primitives as p
 from lamella.core import tree
 from lamella.core.convert import as_tensor
 from lamella.core.dims import Size, assume_nonnegative, same, same_shape
-from lamella.core.dtypes import is_float
+from lamella.core.dtypes import is_float, promote
 from lamella.core.errors import CarryError, ShapeError, require
 from lamella.core.graph.autodiff import checked_gradients
 from lamella.core.graph.backward import filled
@@ -31,13 +31,24 @@ def _sequences(xs: Any) -> Any:
 
 
 def alike(who: str, before: Any, after: Any) -> Any:
-    """`after` as tensors in the structure of `before`, whose shapes and dtypes it must have."""
+    """`after` as tensors in the structure of `before`, whose keys and shapes it must have. Types may only widen."""
+
+    def fits(a: Tensor, b: Tensor) -> bool:
+        return promote(a.dtype, b.dtype) == b.dtype and same_shape(a.shape, b.shape)
+
+    def keys(structure: Any) -> list[str]:
+        return [key for path in tree.with_paths(structure) for key in path if isinstance(key, str)]
+
     old, new = tree.flatten(before), tree.flatten(tensors(after))
-    pairs = zip(old, new, strict=True)
-    if len(old) != len(new) or not all(a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in pairs):
+    if (
+        len(old) != len(new)
+        or keys(before) != keys(after)
+        or not all(fits(*pair) for pair in zip(old, new, strict=True))
+    ):
+        given, wanted = (tree.map_structure(lambda x: f"{x.dtype}{list(x.shape)}", tensors(x)) for x in (after, before))
         raise CarryError(
-            f"{who} got a carry of {[tuple(x.spec) for x in new]} from a step, but expected "
-            f"{[tuple(x.spec) for x in old]}.\nStart with the shapes and dtypes that a step returns."
+            f"{who} got a carry of {given} from a step, but expected {wanted}.\n"
+            "Start with the shapes and dtypes that a step returns."
         )
     return tree.pack_sequence_as(before, new)
 
@@ -51,12 +62,20 @@ def _length(who: str, xs: Any, length: Any = None) -> Size:
     return as_size(lengths[0])
 
 
+def _pair(who: str, result: Any) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ShapeError(
+            f"{who} got a {type(result).__name__} from a step, but expected a pair: the carry, and more or None."
+        )
+    return result
+
+
 def _scan(who: str, f: Step, init: Any, xs: Any, length: Any = None, **options: bool) -> tuple[Any, Any]:
     carry, xs = tensors(init), _sequences(xs)
     length = _length(who, xs, length)
 
     def step(before: Any, x: Any) -> tuple[Any, Any]:
-        after, y = f(before, x)
+        after, y = _pair(who, f(before, x))
         return alike(who, before, after), tensors(y)
 
     if current.trace:
@@ -96,7 +115,7 @@ def map(f: Callable[[Any], Any], xs: Any) -> Any:
     return _scan("map", lambda _, x: (None, f(x)), None, xs)[1]
 
 
-def fold(who: str, fn: Callable[[Any, Any], Any], elems: Any, initializer: Any, reverse: bool) -> Any:
+def _fold(who: str, fn: Callable[[Any, Any], Any], elems: Any, initializer: Any, reverse: bool) -> Any:
     """Steps that change the accumulator's shape or type are taken before the loop."""
     rest, total = _sequences(elems), tensors(initializer)
     length, end, others = _length(who, rest), -reverse, slice(None, -1) if reverse else slice(1, None)
@@ -127,13 +146,13 @@ def foldl(fn: Callable[[Any, Any], Any], elems: Any, initializer: Any = None) ->
     >>> int(foldl(lambda a, x: 2 * (a + x), [1, 2, 3, 4, 5, 6]))
     208
     """
-    return fold("foldl", fn, elems, initializer, reverse=False)
+    return _fold("foldl", fn, elems, initializer, reverse=False)
 
 
 @deferrable
 def foldr(fn: Callable[[Any, Any], Any], elems: Any, initializer: Any = None) -> Any:
     """`foldl`, from the last element to the first."""
-    return fold("foldr", fn, elems, initializer, reverse=True)
+    return _fold("foldr", fn, elems, initializer, reverse=True)
 
 
 @deferrable
@@ -158,7 +177,7 @@ def recurrent(
     theta = tensors(theta)
 
     def step(state: Any, x: Any) -> tuple[Any, Any]:
-        after, extras = cell_fn(theta, state, x)
+        after, extras = _pair("recurrent", cell_fn(theta, state, x))
         after = alike("recurrent", state, after)
         after = _with_rule(cell_grad, (theta, state, x), tensors(extras), after) if cell_grad else after
         return after, after

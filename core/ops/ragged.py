@@ -25,8 +25,9 @@ def _positions(times: Tensor) -> Tensor:
     if trace.in_loop:
         raise Untraceable("it makes a tensor whose size depends on data inside a loop or a branch")
     leaves = [x for x in Graph([], [times]).operations if x.op is None]
-    formula = repr(simplify(Graph(leaves, [times]))), *map(id, leaves)
-    return p.Positions(trace.counts.setdefault(formula, f"found{len(trace.counts)}"))(times)
+    positions = p.Positions(trace.count("found", (repr(simplify(Graph(leaves, [times]))), *leaves)))(times)
+    trace.checks.append(positions)
+    return positions
 
 
 @deferrable

@@ -1,5 +1,7 @@
 """Folds, maps, branches and loops: the worked examples, then gradients, nesting and effects."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -62,6 +64,21 @@ EXAMPLES = {
     "fori": (lambda x: ops.fori_loop(2, 5, lambda i, a: a + i * x, 0), 1.5, 13.5),
     "fori-backwards": (lambda x: ops.fori_loop(5, 2, lambda i, a: a + 1, x), 1.5, 1.5),
     "fori-to-a-tensor": (lambda n: ops.fori_loop(1, n, lambda i, a: a * i, 1), 6, 120),
+    "fori-widens": (lambda x: ops.fori_loop(0, ops.sum(x < 3), lambda i, a: a + x[i], 0), ONE_TO_SIX, 3),
+    "fori-indexes": (
+        grad(lambda x: ops.fori_loop(1, 3, lambda i, a: a + x[i] ** 2, 0)),
+        ONE_TO_SIX[:4],
+        np.array([0, 4, 6, 0]),
+    ),
+    "while-once": (value_and_grad(lambda x: ops.while_loop(lambda x: True, lambda x: 2 * x, x, 1)), 1.0, (2, 2)),
+    "while-hoists-nothing": (grad(lambda x: ops.while_loop(lambda y: y > 0, lambda y: y - ops.sqrt(x), x)), 0.0, 1),
+    "cond-on-a-constant-slice": (
+        lambda x: ops.map(lambda a: ops.cond(a[1], lambda: a[0], lambda: -a[0]), (x, ops.ones(x.shape, "bool"))),
+        ONE_TO_SIX,
+        ONE_TO_SIX,
+    ),
+    "size-alone": (lambda x: ops.sum(x) / ops.flatnonzero(x > 3).shape[0], ONE_TO_SIX, 7),
+    "size-too-small": (lambda x: ops.flatnonzero(x > 4)[:3], ONE_TO_SIX, np.array([4, 5])),
     "recurrent": (lambda x: decaying(0.5, x), ONE_TO_SIX[:3], (np.array([1, 2.5, 4.25]), 4.25)),
     "recurrent-gradient": (lambda x: grad(lambda theta: ops.sum(decaying(theta, x)[0]))(0.5), ONE_TO_SIX[:3], 4),
 }
@@ -81,6 +98,9 @@ def test_worked_examples(function, x, expected, batched, run):
         (lambda x: ops.map(ops.square, x[0]), "lengths"),
         (lambda x: ops.cond(x > 0, lambda: x, lambda: x), "one value"),
         (lambda x: ops.while_loop(lambda x: x[0] < 9, lambda x: x[1:], x), "carry"),
+        (lambda x: ops.scan(lambda c, _: ({"b": c["a"]}, None), {"a": 0}, x), "carry"),
+        (lambda x: ops.scan(lambda c, x: c + x, 0.0, x), "pair"),
+        (lambda x: (ops.map(lambda i: x[ops.cast(i, "int32")], x), x)[1], "index 6"),
         (lambda x: ops.recurrent(lambda _, s, x: (x[None], None), None, 0.0, x), "carry"),
     ],
 )
@@ -183,6 +203,51 @@ def test_a_while_loop_gets_as_much_room_as_its_gradient_needs():
     assert total.numpy() == 4
 
 
+def test_a_loop_that_carries_nothing_still_has_its_effects(run):
+    layer, steps = layers.Layer(), lamella.Variable(0)
+
+    def step(i, nothing):
+        steps.assign_add(1)
+        layer.add_loss(ops.cast(i, "float32"))
+
+    def function(n):
+        ops.fori_loop(0, 3, step, None)
+        ops.fori_loop(0, n, step, None)
+        return sum(layer.losses)
+
+    assert_close((run(function, 5), steps), (13, 8))
+
+
+def test_a_gradient_rule_with_effects_runs_eagerly_in_a_loop():
+    seen = lamella.Variable(0.0)
+
+    @lamella.custom_gradient
+    def noted(x):
+        return x, lambda dy: dy + 0 * seen.assign_add(dy)
+
+    with pytest.warns(errors.EagerWarning, match="gradient rule"):
+        lamella.jit(grad(lambda x: ops.sum(ops.map(noted, x))))(ONE_TO_SIX)
+    assert seen.numpy() == 6
+
+
+@pytest.mark.cpu
+def test_a_while_loop_keeps_only_its_own_steps_and_what_changes():
+    def total(x, w):
+        long = ops.while_loop(lambda y: y < 1000, lambda y: y + x[0, 0], 0.0)
+        h, _ = ops.while_loop(lambda h, w: ops.sum(h) > 10, lambda h, w: (h @ w, w), (x, w))
+        return long + ops.sum(h)
+
+    fast = lamella.jit(grad(total, (0, 1)))
+    inputs = np.ones((2, 256), "float32"), np.eye(256, dtype="float32") / 2
+    tracemalloc.start()
+    try:
+        gradients, peak = fast(*inputs), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_close(gradients, grad(total, (0, 1))(*map(ops.array, inputs)))
+    assert peak < 64 * inputs[1].nbytes
+
+
 def test_a_rule_replaces_the_repeated_step(run):
     def rule(theta, state, x, extras, upstream):
         return 10 * upstream * extras, upstream * theta, None
@@ -260,7 +325,7 @@ def test_a_size_that_depends_on_data_needs_no_new_code(compiled):
         x = floats(4, 5, seed=seed)
         assert_close(fast(x), ((x > 0) / (x > 0).sum(), x[x > 0]))
     assert len(compiled()) == 1
-    with pytest.raises(ValueError, match="max"):
+    with pytest.raises(errors.ShapeError, match="max"):
         lamella.jit(lambda x: ops.max(ops.flatnonzero(x)))(np.zeros(3))
     with pytest.warns(errors.EagerWarning, match="depends on data"):
         assert lamella.jit(lambda x: len(ops.flatnonzero(x)))(np.float32([1, 0, 2])).item() == 2

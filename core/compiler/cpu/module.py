@@ -19,7 +19,7 @@ from lamella.core.compiler.cpu.vectors import Vectors
 from lamella.core.compiler.job import debugging
 from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Statement, buffers, in_buffer
 from lamella.core.compiler.stages import CHUNK, Repeat, Stage, Step
-from lamella.core.dims import BATCH, Size, substitute, symbol
+from lamella.core.dims import BATCH, Dim, Size, substitute, symbol
 
 
 class Module:
@@ -98,7 +98,7 @@ class Module:
                 buffer, offset = loop.guard.data
                 flag = code.pointer("i8", self._address(code, buffer, values), substitute(offset, values))
                 going = code.new(f"icmp ne i8 {code.new(f'load i8, ptr {flag}')}, 0")
-                if loop.stops:
+                if loop.stops and isinstance(counter, Dim):  # one of a single step has nothing to leave
                     code.break_unless(going, counter)
             with code.when(going) if loop.guard else nullcontext():
                 yield values
