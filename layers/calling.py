@@ -115,7 +115,8 @@ def with_masks(value: Any, masks: Any) -> Any:
 
 def step_mask(who: object, sequences: Tensor, mask: Any) -> Tensor:
     """The mask as `(batch, time)`. Under one with more axes, a step counts if any part of it does."""
-    keep = as_tensor(mask, "bool")
+    listed = isinstance(mask, list | tuple) and not tree.is_numbers(mask)  # the first is the sequences'
+    keep = as_tensor(mask[0] if listed else mask, "bool")
     if not same_shape(keep.shape[:2], sequences.shape[:2]):
         raise ShapeError(
             f"{who} got a mask of shape {static(keep.shape)}, but expected {static(sequences.shape[:2])}.\n"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-from lamella.core import tree
+from lamella.core import ops, tree
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.device import Array
 from lamella.core.dtypes import is_float, standardize_dtype
@@ -212,7 +212,7 @@ class Layer(Holder):
         outputs = tree.map_structure(lambda y: y.value if isinstance(y, Variable) else y, outputs)
         if self.activity_regularizer:
             for y in tree.flatten(outputs):
-                self.add_loss(self.activity_regularizer(y) / (y.shape[0] if y.shape else 1))
+                self.add_loss(ops.divide_no_nan(self.activity_regularizer(y), y.shape[0] if y.shape else 1))
         return self._masked(inputs, outputs, mask, "mask" in parameters(call))
 
     def _build_for(self, inputs: Any, named: dict[str, Any]) -> None:

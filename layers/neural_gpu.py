@@ -54,7 +54,8 @@ class NeuralGPUCell(Layer):
         least = 3 if self.diagonal else 1
         require(_at_least(self.filters, least), self, "filters", self.filters, f"an integer of at least {least}")
         require(_at_least(self.num_layers), self, "num_layers", self.num_layers, "a positive integer")
-        require(0 <= self.dropout < 1, self, "dropout", self.dropout, "a number from 0 up to, and not including, 1")
+        valid = hasattr(self.dropout, "__float__") and 0 <= self.dropout < 1
+        require(valid, self, "dropout", self.dropout, "a number from 0 up to, and not including, 1")
         require(self.saturation_weight >= 0, self, "saturation_weight", self.saturation_weight, "at least 0")
         self.seed_generator = random.SeedGenerator()
         self._ranks = (3, 4) if len(self._window) == 1 else (4,)

@@ -82,6 +82,7 @@ class BatchNormalization(Normalizing):
         momentum: The share of the averages that each step keeps.
         center: Whether to add `beta`.
         scale: Whether to multiply by `gamma`.
+        synchronized: Changes nothing: the statistics always cover the whole batch.
 
     >>> BatchNormalization(epsilon=0)([[10.0], [12.0]], training=True).numpy().ravel()
     array([-1.,  1.], dtype=float32)
@@ -100,6 +101,7 @@ class BatchNormalization(Normalizing):
     gamma_regularizer: RegularizerLike = None
     beta_constraint: ConstraintLike = None
     gamma_constraint: ConstraintLike = None
+    synchronized: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,9 +123,10 @@ class BatchNormalization(Normalizing):
         others = [axis for axis in range(inputs.ndim) if axis != channels]
         mask = None if mask is None else ops.align_mask(mask, inputs)
         moments = _moments(inputs, mask, others)
+        seen = ops.greater(ops.size(inputs), 0) if mask is None else ops.any(mask, others)
         for average, moment in zip(averages, moments, strict=True):
             moved = average * self.momentum + ops.ravel(moment) * (1 - self.momentum)
-            average.assign(moved if mask is None else ops.where(ops.any(mask, others), moved, average))
+            average.assign(ops.where(seen, moved, average))
         return self._normalized(inputs, *moments)
 
 

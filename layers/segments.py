@@ -123,7 +123,7 @@ def _frames(layer: SegmentInput | UnsegmentInput, x: Tensor, mask: Any) -> tuple
         ops.all(valid == (ops.arange(time) < lengths), 1),
         ops.arange(batch),
         lambda index: ValueError(
-            f"{layer} got padding before the end of sequence {index}, but expected a right-padded mask.\n"
+            f"{layer} got padding before the end of sequence {index} of a batch, but expected a right-padded mask.\n"
             "Put all padding after the data."
         ),
     )

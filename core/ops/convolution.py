@@ -36,9 +36,13 @@ def from_channels_last(x: Tensor, data_format: str | None) -> Tensor:
     return moveaxis(x, -1, 1) if data_format == "channels_first" else x
 
 
-def spatial_input(who: str, x: Tensor, padding: str, data_format: str | None) -> Tensor:
-    """`x` as `(batch, *space, channels)`, once the arguments that every sliding window takes are checked."""
-    require(padding in ("valid", "same"), who, "padding", padding, "'valid' or 'same'")
+def is_same(who: str, padding: str) -> bool:
+    require(str(padding).lower() in ("valid", "same"), who, "padding", padding, "'valid' or 'same'")
+    return padding.lower() == "same"
+
+
+def spatial_input(who: str, x: Tensor, data_format: str | None) -> Tensor:
+    """`x` as `(batch, *space, channels)`."""
     if x.ndim < 3:
         raise ShapeError(
             f"{who} got an input of shape {static(x.shape)}, but expected axes for the batch, space and channels.\n"
@@ -57,14 +61,15 @@ def same_padding(size: Size, reach: Size, stride: int) -> tuple[Size, Size]:
     return before, reach - before
 
 
-def _operands(who: str, inputs: TensorLike, kernel: TensorLike, padding: str, data_format: str | None) -> list[Tensor]:
+def _operands(who: str, inputs: TensorLike, kernel: TensorLike, data_format: str | None) -> list[Tensor]:
     x, kernel = floating(inputs, kernel)
+    require(0 not in kernel.shape, who, "kernel.shape", kernel.shape, "no empty axis")
     if x.ndim != kernel.ndim:
         raise ShapeError(
             f"{who} got an input of shape {static(x.shape)} and a kernel of {kernel.shape}, but expected equal "
             "ranks.\nGive the kernel one axis for each spatial axis, and two for channels."
         )
-    return [spatial_input(who, x, padding, data_format), kernel]
+    return [spatial_input(who, x, data_format), kernel]
 
 
 def _check_channels(who: str, fits: object, x: Tensor, kernel: Tensor, layout: str) -> None:
@@ -85,7 +90,7 @@ def conv(
     dilation_rate: PerAxis = 1,
 ) -> Tensor:
     """Convolves `(batch, *space, channels)` with `(*window, channels / groups, filters)`, which is not mirrored."""
-    x, kernel = _operands("conv", inputs, kernel, padding, data_format)
+    x, kernel = _operands("conv", inputs, kernel, data_format)
     *window, channels, filters = kernel.shape
     steps = per_axis("conv", "strides", strides, len(window))
     gaps = per_axis("conv", "dilation_rate", dilation_rate, len(window))
@@ -93,7 +98,7 @@ def conv(
     fits = groups and groups * channels == x.shape[-1] and filters % groups == 0
     _check_channels("conv", fits, x, kernel, "channels / groups, a multiple of groups")
     reach = [(size - 1) * gap for size, gap in zip(window, gaps, strict=True)]
-    border = zip(*map(same_padding, x.shape[1:-1], reach, steps), strict=True) if padding == "same" else ()
+    border = zip(*map(same_padding, x.shape[1:-1], reach, steps), strict=True) if is_same("conv", padding) else ()
     grouped = moveaxis(reshape(kernel, (*window, channels, groups, filters // groups)), -2, -3)
     y = p.Convolve(steps, gaps, *border)(reshape(x, (*x.shape[:-1], groups, channels)), grouped)
     return from_channels_last(reshape(y, (*y.shape[:-2], filters)), data_format)
@@ -109,7 +114,7 @@ def depthwise_conv(
     dilation_rate: PerAxis = 1,
 ) -> Tensor:
     """Convolves each channel alone with `(*window, channels, multiplier)`, to give `channels * multiplier`."""
-    x, kernel = _operands("depthwise_conv", inputs, kernel, padding, data_format)
+    x, kernel = _operands("depthwise_conv", inputs, kernel, data_format)
     *window, channels, multiplier = kernel.shape
     _check_channels("depthwise_conv", same(x.shape[-1], channels), x, kernel, "channels, multiplier")
     y = conv(x, reshape(kernel, (*window, 1, channels * multiplier)), strides, padding, None, dilation_rate)
@@ -137,9 +142,9 @@ def as_output_padding(who: object, value: Any, strides: tuple[int, ...]) -> tupl
     return extras
 
 
-def _transposed_axis(size: Size, span: int, stride: int, extra: int | None, padding: str) -> tuple[Size, int]:
+def _transposed_axis(size: Size, span: int, stride: int, extra: int | None, same: bool) -> tuple[Size, int]:
     """The output's size, and how much is cut from its start, for a kernel that covers `span` elements."""
-    if padding == "valid":
+    if not same:
         return (size - 1) * stride + (max(span, stride) if extra is None else span + extra), 0
     last = stride if extra is None else span % 2 + extra
     return (size - 1) * stride + last, max((span - last) // 2, 0)
@@ -160,12 +165,14 @@ def conv_transpose(
     Several sizes convolve to the same one, and `output_padding` picks among them.
     """
     who = "conv_transpose"
-    x, kernel = _operands(who, inputs, kernel, padding, data_format)
+    x, kernel = _operands(who, inputs, kernel, data_format)
     _check_channels(who, same(x.shape[-1], kernel.shape[-1]), x, kernel, "filters, channels")
     rank = x.ndim - 2
     steps, gaps = per_axis(who, "strides", strides, rank), per_axis(who, "dilation_rate", dilation_rate, rank)
     extras = [None] * rank if output_padding is None else as_output_padding(who, output_padding, steps)
     spans = [(int(size) - 1) * gap + 1 for size, gap in zip(kernel.shape, gaps, strict=False)]
-    space, cuts = zip(*map(_transposed_axis, x.shape[1:-1], spans, steps, extras, [padding] * rank), strict=True)
+    space, cuts = zip(
+        *map(_transposed_axis, x.shape[1:-1], spans, steps, extras, [is_same(who, padding)] * rank), strict=True
+    )
     y = p.Convolve(steps, gaps, cuts).transposed(x[..., None, :], kernel[..., None, :, :], space)
     return from_channels_last(reshape(y, (*y.shape[:-2], y.shape[-1])), data_format)

@@ -12,7 +12,7 @@ from lamella.core.graph.autodiff import custom_gradient
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops import reductions
 from lamella.core.ops.arithmetic import divide_no_nan, isnan, where
-from lamella.core.ops.convolution import PerAxis, from_channels_last, per_axis, same_padding, spatial_input
+from lamella.core.ops.convolution import PerAxis, from_channels_last, is_same, per_axis, same_padding, spatial_input
 from lamella.core.ops.creation import arange, ones
 from lamella.core.ops.indexing import gather, pad
 from lamella.core.ops.shapes import expand_dims, reshape
@@ -33,9 +33,9 @@ def _windows(x: Tensor, axis: int, size: int, stride: int) -> Tensor:
 
 
 def _pool(
-    reduce: Callable[..., Tensor], x: Tensor, window: Sequence[int], steps: Sequence[int], padding: str, fill: Any
+    reduce: Callable[..., Tensor], x: Tensor, window: Sequence[int], steps: Sequence[int], same: bool, fill: Any
 ) -> Tensor:
-    if padding == "same":
+    if same:
         widths = [(0, 0), *map(same_padding, x.shape[1:-1], [size - 1 for size in window], steps), (0, 0)]
         x = pad(x, widths, constant_values=fill) if any(pair != (0, 0) for pair in widths) else x
     # Windows that overlap are reduced one axis at a time. The last goes first, so ties resolve in reading order.
@@ -80,9 +80,10 @@ def max_pool(
 
     Windows lie side by side unless `strides` is given. The gradient goes to the first greatest element.
     """
-    x = spatial_input("max_pool", as_tensor(inputs), padding, data_format)
+    x = spatial_input("max_pool", as_tensor(inputs), data_format)
     window, steps = _geometry("max_pool", x, pool_size, strides)
-    return from_channels_last(_pool(_first_greatest, x, window, steps, padding, limits(x.dtype)[0]), data_format)
+    y = _pool(_first_greatest, x, window, steps, is_same("max_pool", padding), limits(x.dtype)[0])
+    return from_channels_last(y, data_format)
 
 
 @deferrable
@@ -94,13 +95,13 @@ def average_pool(
     data_format: str | None = None,
 ) -> Tensor:
     """The mean of each window of `(batch, *space, channels)`. Padding does not count."""
-    x = spatial_input("average_pool", floating(inputs)[0], padding, data_format)
-    window, steps = _geometry("average_pool", x, pool_size, strides)
+    x = spatial_input("average_pool", floating(inputs)[0], data_format)
+    (window, steps), same = _geometry("average_pool", x, pool_size, strides), is_same("average_pool", padding)
 
     def total(x: Tensor) -> Tensor:
-        return _pool(reductions.sum, x, window, steps, padding, None)
+        return _pool(reductions.sum, x, window, steps, same, None)
 
-    count = total(ones((1, *x.shape[1:-1], 1), x.dtype)) if padding == "same" else product(window)
+    count = total(ones((1, *x.shape[1:-1], 1), x.dtype)) if same else product(window)
     return from_channels_last(total(x) / count, data_format)
 
 
@@ -118,9 +119,12 @@ def align_mask(mask: TensorLike, x: Tensor) -> Tensor:
 def masked_mean(x: Tensor, mask: Tensor | None, axes: Sequence[int]) -> Tensor:
     """The mean of what an aligned mask keeps, or 0 if it keeps nothing. The axes remain, with size 1."""
     if mask is None:
-        return reductions.mean(x, axes, keepdims=True)
-    total = reductions.mean(where(mask, x, 0), axes, keepdims=True)
-    return divide_no_nan(total, reductions.mean(p.cast(mask, total.dtype), axes, keepdims=True))
+        return divide_no_nan(
+            reductions.sum(floating(x)[0], axes, keepdims=True), product(x.shape[axis] for axis in axes)
+        )
+    total = reductions.sum(where(mask, floating(x)[0], 0), axes, keepdims=True)
+    each = product(x.shape[axis] for axis in axes if mask.shape[axis] == 1)  # the elements under one flag
+    return divide_no_nan(total, reductions.sum(p.cast(mask, total.dtype), axes, keepdims=True) * each)
 
 
 def masked_max(x: Tensor, mask: Tensor | None, axes: Sequence[int]) -> Tensor:

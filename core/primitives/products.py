@@ -7,7 +7,7 @@ from itertools import chain
 from itertools import product as grid
 
 from lamella.core.device import Array, ArrayModule
-from lamella.core.dims import Shape, assume_nonnegative, same, same_shape
+from lamella.core.dims import Shape, assume_nonnegative, product, same, same_shape
 from lamella.core.errors import ShapeError
 from lamella.core.primitives.movement import Pad, Reshape, Slice, Transpose
 from lamella.core.tensor import Grads, Op, Spec, Tensor
@@ -113,11 +113,21 @@ class Convolve(Product):
     def evaluate(self, xp: ArrayModule, x: Array, kernel: Array) -> Array:
         x = self._border(x.shape).evaluate(xp, x) if self.before else x
         space = self._space(x.shape, kernel.shape)
-        y = xp.zeros((len(x), *space, x.shape[-2], kernel.shape[-1]), x.dtype)
-        for tap in grid(*map(range, kernel.shape[:-3])):
-            starts = tuple(t * dilation for t, dilation in zip(tap, self.dilations, strict=True))
-            patch = x[(slice(None), *Slice(starts, self.strides, space).key())]
-            y += xp.einsum("...gi,gio->...go", patch, kernel[tap], optimize=True)
+        y, window = xp.zeros((len(x), *space, x.shape[-2], kernel.shape[-1]), x.dtype), kernel.shape[:-3]
+
+        def patch(corner: Shape, apart: tuple[int, ...], steps: tuple[int, ...], shape: Shape) -> Array:
+            return x[(slice(None), *Slice(tuple(map(operator.mul, corner, apart)), steps, shape).key())]
+
+        if product(window) <= product(space):
+            for tap in grid(*map(range, window)):
+                y += xp.einsum(
+                    "...gi,gio->...go", patch(tap, self.dilations, self.strides, space), kernel[tap], optimize=True
+                )
+            return y
+        flat = kernel.reshape(product(window), *kernel.shape[-3:])  # as for a kernel's gradient: few, large windows
+        for at in grid(*map(range, space)):
+            seen = patch(at, self.strides, self.dilations, window).reshape(len(x), len(flat), *x.shape[-2:])
+            y[(slice(None), *at)] = xp.einsum("rkgi,kgio->rgo", seen, flat, optimize=True)
         return y
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor, kernel: Tensor) -> Grads:
@@ -136,7 +146,8 @@ class Convolve(Product):
         before, after, offsets = [], [], []
         for axis, (cut, stride) in enumerate(zip(self.before or (0,) * rank, strides, strict=True)):
             before.append((phases.shape[axis] - 1) * gaps[axis] - cut // stride)
-            after.append((cut % stride + space[axis] + stride - 1) // stride + cut // stride - y.shape[axis + 1])
+            missing = (cut % stride + space[axis] + stride - 1) // stride + cut // stride - y.shape[axis + 1]
+            after.append(missing if assume_nonnegative(missing) else 0)
             offsets.append(cut % stride)
         x = Convolve((1,) * rank, gaps, tuple(before), tuple(after))(y, phases)
         rows, *blocks, _, _ = x.shape

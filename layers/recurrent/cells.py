@@ -89,7 +89,7 @@ class Cell(Layer):
                 f"{self} got steps of shape {static(inputs.shape)}, but expected (batch, {features}), the shape it "
                 f"was built for.\nPass {features} features, or create a second layer for this input."
             )
-        before = fitted_state(self, states, Cell.get_initial_state(self, inputs.shape[0]))
+        before = fitted_state(self, states, Cell.get_initial_state(self, inputs.shape[0]), exact=True)
         masks = (_held.get({}).get(self) or self.draw_masks(inputs.shape[0])) if training else ([], [])
         after = self.step(inputs, before, *masks)
         return after[0], after if isinstance(states, list | tuple) else after[0]

@@ -24,6 +24,7 @@ class Embedding(Layer):
         input_dim: The number of rows. An id that is not a whole number from 0 to `input_dim - 1` is an error.
         mask_zero: Marks id 0 as padding for the layers that follow.
         weights: The table to start from.
+        input_length: As in Keras 2: for the first layer of a `Sequential`, in place of an `Input`.
 
     >>> Embedding(10, 4)([[1, 2, 9]]).shape
     (1, 3, 4)
@@ -38,12 +39,15 @@ class Embedding(Layer):
         embeddings_constraint: ConstraintLike = None,
         mask_zero: bool = False,
         weights: Any = None,
+        *,
+        input_length: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"autocast": False} | kwargs)  # float32 would round large float64 ids
         for name, size in ("input_dim", input_dim), ("output_dim", output_dim):
             require(hasattr(size, "__index__") and size > 0, self, name, size, "a positive integer")
         self.input_dim: int = input_dim
+        self._sample_shape = self._sample_shape if input_length is None else (input_length,)
         self.output_dim, self.mask_zero = output_dim, mask_zero
         self.embeddings_initializer = initializers.get(embeddings_initializer)
         self.embeddings_regularizer = regularizers.get(embeddings_regularizer)
@@ -69,7 +73,7 @@ class Embedding(Layer):
 
     def get_config(self) -> dict[str, Any]:
         """Without the table that it started from: weights are not part of a config."""
-        return {name: value for name, value in super().get_config().items() if name != "weights"}
+        return {name: value for name, value in super().get_config().items() if name not in ("weights", "input_length")}
 
 
 class Masking(Layer):

@@ -6,6 +6,8 @@ from lamella.core import ops, tree
 from lamella.core.convert import as_tensor
 from lamella.core.dims import Size, same_shape
 from lamella.core.errors import ArgumentError, ShapeError
+from lamella.core.holder import contents
+from lamella.core.variable import Variable
 from lamella.layers.calling import parameters, shapes_of
 from lamella.layers.layer import Layer
 
@@ -22,6 +24,10 @@ def check_cell(who: Layer, cell: Any) -> None:
             f"{who} got {cell!r} as a cell, but expected an object with a `state_size`, whose `call` takes one step.\n"
             "Pass a cell, such as `LSTMCell(8)` rather than `LSTM(8)`."
         )
+    if not isinstance(cell, Layer) and any(
+        isinstance(x, Layer | Variable) for x in contents(getattr(cell, "__dict__", {}))
+    ):
+        raise ArgumentError(f"{who} got {cell!r} as a cell, whose weights it would never train.\nSubclass `Layer`.")
 
 
 def build_cell(cell: Any, input_shape: Any) -> None:
@@ -41,13 +47,15 @@ def initial_state_of(cell: Any, batch_size: Size) -> list[Any]:
     return listed(tree.map_structure(lambda size: ops.zeros((batch_size, size), dtype), cell.state_size))
 
 
-def fitted_state(who: Layer, given: Any, like: list[Any]) -> Any:
-    """A user's state in the structure and types of `like`. The sizes of images and the like are the cell's affair."""
+def fitted_state(who: Layer, given: Any, like: list[Any], exact: bool = False) -> Any:
+    """A user's state in the structure and types of `like`. Unless `exact`, an image's sizes are the cell's affair."""
     leaves, expected = [as_tensor(x) for x in tree.flatten(given)], tree.flatten(like)
     if (
         len(like) not in (1, len(listed(given)))
         or len(leaves) != len(expected)
-        or not all(a.ndim > 2 or same_shape(a.shape, b.shape) for a, b in zip(leaves, expected, strict=True))
+        or not all(
+            (a.ndim > 2 and not exact) or same_shape(a.shape, b.shape) for a, b in zip(leaves, expected, strict=True)
+        )
     ):
         raise ShapeError(
             f"{who} got a state of shape {shapes_of(given)}, but expected {shapes_of(like)}.\n"

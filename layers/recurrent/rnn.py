@@ -95,7 +95,8 @@ class RNN(Layer):
     def call(self, sequences: Tensor, initial_state: Any = None, mask: Any = None, training: bool = False) -> Any:
         check_sequences(self, shapes_of(sequences))
         first = self._first_states(sequences, initial_state)
-        steps = sequences, None if mask is None else step_mask(self, sequences, mask)
+        keep = None if mask is None else step_mask(self, sequences, mask)
+        steps = _where(keep, sequences, ops.zeros_like(sequences)), keep  # NaN in the padding must reach no gradient
         steps = swap_time(tree.map_structure(lambda x: ops.flip(x, 1), steps) if self.go_backwards else steps)
         with holding_masks(self._dropping_cells(sequences, first) if training else (), sequences.shape[0]):
             outputs, states = self._loop(steps[0], steps[1], first, training)
@@ -159,7 +160,7 @@ def _where(keep: Tensor | None, new: Any, old: Any) -> Any:
     """Row by row, for structures of tensors of any rank."""
     if keep is None:
         return new
-    return tree.map_structure(lambda a, b: ops.where(ops.expand_dims(keep, range(1, a.ndim)), a, b), new, old)
+    return tree.map_structure(lambda a, b: ops.where(ops.expand_dims(keep, range(keep.ndim, a.ndim)), a, b), new, old)
 
 
 def _output_before(cell: Any, states: Any, ys: Any) -> Any:

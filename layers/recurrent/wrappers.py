@@ -21,7 +21,7 @@ _MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Any]]] = {
     "ave": lambda a, b: [(a + b) / 2],
     None: lambda a, b: [a, b],
 }
-_BY_STEP = "stateful", "activity_regularizer", "noise_shape", "function"
+_BY_STEP = "stateful", "activity_regularizer", "noise_shape", "saturation_weight"
 """A layer that has one of these may treat a batch of all the steps differently from each step's batch."""
 
 
@@ -49,7 +49,7 @@ class Bidirectional(Layer):
             valid = isinstance(given, Layer) and hasattr(given, "go_backwards")
             require(valid, self, name, given, "a recurrent layer, such as `LSTM(8)`")
         forward, backward = fresh(layer), backward_layer or fresh(layer)
-        forward.name = f"forward_{layer.name}"
+        forward.name = f"forward_{layer.name.removeprefix('forward_')}"
         if backward_layer is None:
             backward.name, backward.go_backwards = f"backward_{layer.name}", True
         directions = forward.go_backwards, backward.go_backwards
@@ -60,8 +60,12 @@ class Bidirectional(Layer):
         self.return_sequences, self.return_state = forward.return_sequences, forward.return_state
         self.merge_mode, self.stateful = merge_mode, forward.stateful
         forward.zero_output_for_mask = backward.zero_output_for_mask = forward.return_sequences
-        self.forward_layer, self.backward_layer = forward, backward
+        self.forward_layer, self.backward_layer, self.autocast = forward, backward, False
         self._pass_on_freezing()
+
+    def get_config(self) -> dict[str, Any]:
+        present = {"layer": self.forward_layer, "backward_layer": self.backward_layer, "merge_mode": self.merge_mode}
+        return super().get_config() | present
 
     def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
         self.forward_layer.build(sequences_shape)
@@ -146,7 +150,9 @@ def _keeps_rows_apart(layer: Layer, training: Any) -> bool:
     """Whether all steps can be one batch. Users' code may mix rows, and moving statistics do."""
     for part in layer._flatten_layers():
         calls = getattr(getattr(part, "_wiring", None), "calls", ())
-        own_code = type(part).__module__.startswith("lamella.") and all(isinstance(x.function, Layer) for x in calls)
+        code = [type(part), *(x for name, x in vars(part).items() if callable(x) and name.endswith("activation"))]
+        own_code = all(getattr(x, "__module__", "").startswith("lamella.") for x in code)
+        own_code &= all(isinstance(call.function, Layer) for call in calls)
         if not own_code or any(getattr(part, name, None) for name in _BY_STEP):
             return False
     return not training or all(weight.made_trainable for weight in layer.weights)

@@ -7,7 +7,6 @@ from lamella.core import ops
 from lamella.core.dims import same, static
 from lamella.core.errors import ShapeError, require
 from lamella.core.tensor import Tensor
-from lamella.core.variable import Variable
 from lamella.layers.activations import ActivationLike
 from lamella.layers.constraints import ConstraintLike
 from lamella.layers.initializers import InitializerLike
@@ -15,7 +14,14 @@ from lamella.layers.regularizers import RegularizerLike
 from lamella.layers.spatial.base import Sliding
 
 
-class Convolution(Sliding):
+class _Settings:
+    """What the base class reads. Each family declares them as fields itself, in Keras's order."""
+
+    use_bias: bool
+    activation: Any
+
+
+class Convolution(Sliding, _Settings):
     """A sliding layer with weights, which fix the number of its input's channels."""
 
     def __post_init__(self) -> None:
@@ -35,17 +41,22 @@ class Convolution(Sliding):
             )
         return int(self._channels)
 
-    def _channels_last(self, inputs: Tensor) -> Tensor:
-        x = super()._channels_last(inputs)
+    def _add_bias(self, channels: int) -> None:
+        self.bias = self._add_named("bias", (channels,)) if self.use_bias else None
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        """With the channels last."""
+        raise NotImplementedError
+
+    def call(self, inputs: Tensor) -> Any:
+        x = self._channels_last(inputs)
         if not same(x.shape[-1], self._channels):
             raise ShapeError(
                 f"{self} got an input of shape {static(inputs.shape)}, but expected the {self._channels} channels it "
                 f"was built for.\nPass {self._channels} channels, or create a second layer for this input."
             )
-        return x
-
-    def _biased(self, y: Tensor, bias: Variable | None) -> Tensor:
-        return self._in_format(y if bias is None else y + bias)
+        y = self._convolve(x)
+        return self.activation(self._in_format(y if self.bias is None else y + self.bias))
 
 
 class Conv(Convolution):
@@ -86,14 +97,12 @@ class Conv(Convolution):
         channels = self._fix_channels(input_shape)
         require(channels % self.groups == 0, self, "groups", self.groups, f"a divisor of its {channels} channels")
         self.kernel = self._add_named("kernel", (*self.kernel_size, channels // self.groups, self.filters))
-        self.bias = self._add_named("bias", (self.filters,)) if self.use_bias else None
+        self._add_bias(self.filters)
 
-    def call(self, inputs: Tensor) -> Any:
-        x, padding = self._channels_last(inputs), self.padding
-        if padding == "causal":
-            x, padding = ops.pad(x, [(0, 0), ((self.kernel_size[0] - 1) * self.dilation_rate[0], 0), (0, 0)]), "valid"
-        y = ops.conv(x, self.kernel, self.strides, padding, dilation_rate=self.dilation_rate)
-        return self.activation(self._biased(y, self.bias))
+    def _convolve(self, x: Tensor) -> Tensor:
+        causal = self.padding == "causal"
+        x = ops.pad(x, [(0, 0), ((self.kernel_size[0] - 1) * self.dilation_rate[0], 0), (0, 0)]) if causal else x
+        return ops.conv(x, self.kernel, self.strides, "valid" if causal else self.padding, None, self.dilation_rate)
 
 
 class ConvTranspose(Convolution):
@@ -131,14 +140,12 @@ class ConvTranspose(Convolution):
 
     def build(self, input_shape: Any) -> None:
         self.kernel = self._add_named("kernel", (*self.kernel_size, self.filters, self._fix_channels(input_shape)))
-        self.bias = self._add_named("bias", (self.filters,)) if self.use_bias else None
+        self._add_bias(self.filters)
 
-    def call(self, inputs: Tensor) -> Any:
-        x = self._channels_last(inputs)
-        y = ops.conv_transpose(
+    def _convolve(self, x: Tensor) -> Tensor:
+        return ops.conv_transpose(
             x, self.kernel, self.strides, self.padding, self.output_padding, None, self.dilation_rate
         )
-        return self.activation(self._biased(y, self.bias))
 
 
 class DepthwiseConv(Convolution):
@@ -167,12 +174,10 @@ class DepthwiseConv(Convolution):
     def build(self, input_shape: Any) -> None:
         channels = self._fix_channels(input_shape)
         self.kernel = self._add_named("depthwise", (*self.kernel_size, channels, self.depth_multiplier), name="kernel")
-        self.bias = self._add_named("bias", (channels * self.depth_multiplier,)) if self.use_bias else None
+        self._add_bias(channels * self.depth_multiplier)
 
-    def call(self, inputs: Tensor) -> Any:
-        x = self._channels_last(inputs)
-        y = ops.depthwise_conv(x, self.kernel, self.strides, self.padding, dilation_rate=self.dilation_rate)
-        return self.activation(self._biased(y, self.bias))
+    def _convolve(self, x: Tensor) -> Tensor:
+        return ops.depthwise_conv(x, self.kernel, self.strides, self.padding, None, self.dilation_rate)
 
 
 class SeparableConv(Convolution):
@@ -208,12 +213,11 @@ class SeparableConv(Convolution):
         pointwise = *[1] * self.rank, channels * self.depth_multiplier, self.filters
         self.depthwise_kernel = self._add_named("depthwise", depthwise, name="depthwise_kernel")
         self.pointwise_kernel = self._add_named("pointwise", pointwise, name="pointwise_kernel")
-        self.bias = self._add_named("bias", (self.filters,)) if self.use_bias else None
+        self._add_bias(self.filters)
 
-    def call(self, inputs: Tensor) -> Any:
-        x, kernels = self._channels_last(inputs), (self.depthwise_kernel, self.pointwise_kernel)
-        y = ops.separable_conv(x, *kernels, self.strides, self.padding, dilation_rate=self.dilation_rate)
-        return self.activation(self._biased(y, self.bias))
+    def _convolve(self, x: Tensor) -> Tensor:
+        kernels = self.depthwise_kernel, self.pointwise_kernel
+        return ops.separable_conv(x, *kernels, self.strides, self.padding, None, self.dilation_rate)
 
 
 class Conv1D(Conv):

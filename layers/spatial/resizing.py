@@ -11,7 +11,7 @@ from lamella.layers.spatial.base import Spatial
 
 def _margins(layer: Spatial, name: str, value: Any) -> tuple[tuple[int, ...], ...]:
     """`(before, after)` for each spatial axis. One number stands for both sides, or for every axis."""
-    sides = value if isinstance(value, tuple | list) else [value] * layer.rank
+    sides = list(value) if isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0 else [value] * layer.rank
     sides = [sides] if layer.rank == 1 and len(sides) == 2 else sides
     require(len(sides) == layer.rank, layer, name, value, f"an integer, or {layer.rank} integers or (before, after)")
     return tuple(ops.per_axis(layer, name, pair, 2, least=0) for pair in sides)

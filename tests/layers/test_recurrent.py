@@ -518,3 +518,56 @@ REFUSED = {
 def test_refused(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+# Mistakes that must not pass in silence
+
+
+def test_a_plain_cell_with_weights_is_refused():
+    class Plain:
+        state_size = 2
+
+        def __init__(self):
+            self.dense = layers.Dense(2)
+
+        def call(self, x, states):
+            return self.dense(x), states
+
+    with pytest.raises(ValueError, match="never train"):
+        RNN(Plain())
+
+
+def test_a_state_with_an_axis_for_layers_is_refused():
+    with pytest.raises(ShapeError, match="state of shape"):
+        layers.SimpleRNN(2)(X, initial_state=np.zeros((1, len(X), 2)))
+
+
+def test_an_activation_that_mixes_rows_sees_one_step_at_a_time():
+    dense = layers.Dense(2, lambda z: z - ops.mean(z, 0))
+    assert_close(layers.TimeDistributed(dense)(X)[:, 1], dense(X[:, 1]))
+
+
+def test_nan_under_a_mask_reaches_no_gradient(run):
+    gru, mask = GRU(2), np.arange(X.shape[1]) < np.full((len(X), 1), 3)
+    expected = gru(X[:, :3])
+
+    def both(x, mask):
+        return lamella.value_and_grad(lambda _: ops.sum(gru(x, mask=[mask, None])))(gru.weights)
+
+    total, gradients = run(both, np.where(mask[..., None], X, np.nan), mask)
+    assert_close((total, gradients), (ops.sum(expected), lamella.grad(lambda _: ops.sum(gru(X[:, :3])))(gru.weights)))
+
+
+def test_a_config_describes_the_layer_as_it_is():
+    layer = Bidirectional(inner := GRU(2))
+    inner.return_sequences, layer.merge_mode = True, "sum"
+    twin = Bidirectional.from_config(layer.get_config())
+    assert (twin(X).shape, twin.forward_layer.name) == (layer(X).shape, layer.forward_layer.name)
+
+
+def test_a_sequential_model_from_a_config_has_its_own_weights():
+    model = lamella.Sequential([Embedding(5, 3, input_length=4), GRU(2)])
+    twin = lamella.Sequential.from_config(model.get_config())
+    assert twin.input_shape == (None, 4)
+    assert len(twin.weights) == 4
+    assert set(twin.weights).isdisjoint(model.weights)

@@ -227,7 +227,7 @@ def test_config():
         (lambda: layers.SegmentInput(0), (), "window=0, but expected a positive integer"),
         (lambda: layers.SegmentInput(2.5), (), "window=2.5"),
         (lambda: layers.SegmentInput(fill="last"), (), "fill='last', but expected 'zeros' or 'first'"),
-        (segment(3), (X, MASK[:, ::-1]), "SegmentInput .* sequence 1, but expected a right-padded mask"),
+        (segment(3), (X, MASK[:, ::-1]), "SegmentInput .* sequence 1 of a batch, but expected a right-padded mask"),
         (segment(3), (X, MASK[:, :3]), r"mask of shape \(2, 3\)"),
         (segment(3), (floats(4), None), r"shape \(4,\), but expected one tensor of \(batch, time, ...\)"),
         (unsegment(), (X, MASK[:, ::-1], WINDOWS), "UnsegmentInput .* right-padded"),
@@ -244,3 +244,26 @@ def test_config():
 def test_bad_input(function, inputs, message, run):
     with pytest.raises(ValueError, match=message):
         run(function, *inputs)
+
+
+def tagger(inner):
+    frames = Input((None, 3))
+    x = layers.Masking()(frames)
+    return lamella.Model(frames, layers.UnsegmentInput()([inner(layers.SegmentInput(3)(x)), x]))
+
+
+def test_a_failed_step_gives_its_own_error():
+    model = tagger(layers.Dense(1))
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.raises(lamella.errors.OutOfRangeError, match="label 9"):
+        model.fit(np.ones((4, 5, 3)), np.full((4, 5), 9), verbose=0)
+
+
+@pytest.mark.parametrize("eagerly", [False, True])
+@pytest.mark.parametrize("make", [layers.BatchNormalization, lambda: layers.Dense(3, activity_regularizer="l2")])
+def test_a_batch_of_only_padding_changes_nothing(make, eagerly):
+    model = tagger(make())
+    before = model.get_weights()
+    model.compile("sgd", "mse", run_eagerly=eagerly)
+    assert model.train_on_batch(np.zeros((4, 5, 3)), np.ones((4, 5, 9))) == 0
+    assert_same(model.get_weights(), before)

@@ -272,3 +272,18 @@ def test_an_input_that_is_too_short_for_compiled_code_is_refused():
     for length, layer in (2, "Conv1D"), (3, "MaxPooling1D"):
         with pytest.raises(errors.ShapeError, match=f"In {layer} .* at least one window"):
             model.predict(floats(2, length, 1), verbose=0)
+
+
+@pytest.mark.parametrize(("size", "stride", "extra"), [(2, 2, 1), (4, 2, 1), (3, 3, 2), (1, 3, 1)])
+def test_output_padding_has_the_gradients_of_finite_differences(size, stride, extra):
+    def transposed(x, kernel):
+        return ops.conv_transpose(x, kernel, stride, "VALID", extra)
+
+    inputs = floats(2, 2, 3, 2, dtype="float64"), floats(size, size, 3, 2, dtype="float64")
+    lamella.check_gradients(transposed, inputs)
+    gradients = lamella.grad(lambda *inputs: ops.sum(transposed(*inputs) ** 2), (0, 1))
+    assert_close(lamella.jit(gradients, batched=1)(*inputs), gradients(*inputs), 1e-11)
+
+
+def test_margins_in_an_array_are_one_for_each_axis():
+    assert layers.ZeroPadding2D(np.array([1, 2]))(floats(1, 6, 6, 1)).shape == (1, 8, 10, 1)
