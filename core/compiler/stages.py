@@ -178,21 +178,39 @@ class _Scheduler:
         self.partial.add(loop)
         return [*before, loop, *after]
 
+    def slots(self, statements: list[Statement], small: set[Statement]) -> dict[Statement, int]:
+        """The earliest stage that each can join. Heavy work waits, if that keeps it in fewer stages."""
+        conflicts, cycles = list(_conflicts(statements)), {x: self.cycles(x) for x in statements}
+        kinds = {
+            x: TILED if self.by_rows(x) else PLAIN if x in small or isinstance(x, Kernel) else REPEATED
+            for x in statements
+        }
+        total = sum(cycles.values())
+        heavy = {x for x in statements if kinds[x] == TILED and 50 * cycles[x] > total}
+
+        def earliest(wait: int) -> dict[Statement, int]:
+            slot_of: dict[Statement, int] = {}
+            for statement, earlier in conflicts:
+                kind, slot = kinds[statement], wait * (statement in heavy)
+                for other, buffer in earlier:
+                    pair = statement, other
+                    together = (
+                        keeps_to_rows(pair, buffer) if kind == TILED else kind == REPEATED or small.issuperset(pair)
+                    )
+                    slot = max(slot, slot_of[other] + (not together))
+                slot_of[statement] = slot + (kind - slot) % len(KINDS)
+            return slot_of
+
+        # A masked loss, for one, needs a count over the batch. Taken first, it does not cut backward from forward.
+        first = earliest(0)
+        waits = sorted({first[x] for x in heavy})[1:2]
+        return min([first, *map(earliest, waits)], key=lambda slot_of: len({slot_of[x] for x in heavy}))
+
     def steps(self, statements: list[Statement]) -> list[Step]:
-        """Puts each statement in the earliest stage that it can join."""
         statements = [part for statement in statements for part in self.split(statement)]
-        slots: dict[int, list[Statement]] = defaultdict(list)
-        slot_of: dict[Statement, int] = {}
         small = {x for x in statements if self.cycles(x) < SMALL or (isinstance(x, Kernel) and not x.independent)}
-        for statement, conflicts in _conflicts(statements):
-            plain = statement in small or isinstance(statement, Kernel)
-            kind = TILED if self.by_rows(statement) else PLAIN if plain else REPEATED
-            slot = 0
-            for other, buffer in conflicts:
-                pair = statement, other
-                together = keeps_to_rows(pair, buffer) if kind == TILED else kind == REPEATED or small.issuperset(pair)
-                slot = max(slot, slot_of[other] + (not together))
-            slot_of[statement] = slot = slot + (kind - slot) % len(KINDS)
+        slots: dict[int, list[Statement]] = defaultdict(list)
+        for statement, slot in self.slots(statements, small).items():
             slots[slot].append(statement)
 
         steps: list[Step] = []

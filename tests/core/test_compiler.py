@@ -306,5 +306,5 @@ def test_recomputing_halves_the_scratch_of_a_loop_that_is_one_tiled_stage(option
         model.train_on_batch(np.ones((4, 200), "int32"), np.ones((4, 200), "int32"))
     kept, recomputed = (each.plan((("batch", 32),)).size for each in compiled())
     assert recomputed <= kept / 2
-    loops = [x for stage in compiled()[0].stages if stage.tile for x in stage.statements if isinstance(x, Loop)]
-    assert len(loops) == 2
+    loops = [sum(isinstance(x, Loop) for x in stage.statements) for stage in compiled()[0].stages if stage.tile]
+    assert max(loops) == 2  # forward and backward

@@ -67,8 +67,8 @@ class SparseContraction(Contraction):
         # Wide enough to hide the latency of the sums, narrow enough to stay in cache, and leaving little over.
         vectors = min(range(7 if lanes > 8 else 12, 4, -1), key=lambda count: whole % count)
         band = max(CACHE_BYTES // 2 // self.likely(self.depth) // BLOCK, 4) * BLOCK  # bounds the lists
-        self.lanes, self.width = lanes, vectors * lanes
-        sizes = self.depth * self.width, BLOCK * self.width, band * self.depth + 1
+        self.lanes, width = lanes, vectors * lanes
+        sizes = self.depth * width, BLOCK * width, band * self.depth + 1
         self.panel, self.results, self.values, self.places, self.starts = code.scratch(
             *((dtype, size) for size in sizes), ("int32", sizes[-1]), ("int64", band + 1)
         )
@@ -82,7 +82,7 @@ class SparseContraction(Contraction):
 
         with code.loop(first, last, band) as top:
             bottom, fresh = code.smaller(top + band, last), self.counter(1)
-            for left, length in self.blocks(self.across, [self.width, lanes]):
+            for left, length in self.blocks(self.across, [width, lanes]):
                 # Zero times infinity is NaN: once a panel is not finite, the lists must hold every term.
                 flag = code.stack("i64")
                 code.do(f"store i64 0, ptr {flag}")
