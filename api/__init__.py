@@ -10,6 +10,7 @@ from lamella.core.graph.autodiff import GradientTape, custom_gradient, grad, val
 from lamella.core.graph.numeric import check_gradients
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.tensor import Tensor
+from lamella.core.transforms import jacobian, vmap
 from lamella.core.variable import Variable
 from lamella.layers import Input, Layer
 from lamella.models import Model, Sequential
@@ -22,6 +23,6 @@ __version__ = "0.1.0"
 __all__ = [
     "GradientTape", "Input", "KerasTensor", "Layer", "Loss", "Metric", "Model", "Optimizer", "Sequential", "Tensor",
     "Variable", "activations", "backend", "callbacks", "check_gradients", "config", "constraints", "custom_gradient",
-    "device", "errors", "grad", "initializers", "jit", "layers", "losses", "metrics", "models", "ops", "optimizers",
-    "random", "regularizers", "tree", "utils", "value_and_grad",
+    "device", "errors", "grad", "initializers", "jacobian", "jit", "layers", "losses", "metrics", "models", "ops",
+    "optimizers", "random", "regularizers", "tree", "utils", "value_and_grad", "vmap",
 ]

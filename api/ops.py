@@ -15,7 +15,7 @@ from lamella.core.ops.creation import (
     zeros_like,
 )
 from lamella.core.ops.indexing import flip, get_item, pad, set_diag, slice, take, take_along_axis
-from lamella.core.ops.loops import foldl, foldr, map, recurrent, scan
+from lamella.core.ops.loops import foldl, foldr, map, recurrent, scan, vectorized_map
 from lamella.core.ops.nn import (
     elu, gelu, hard_sigmoid, leaky_relu, log_softmax, maxout, one_hot, relu, relu6, selu, sigmoid, silu, softmax,
     softplus, softsign, swish,
@@ -45,6 +45,6 @@ __all__ = [
     "recurrent", "relu", "relu6", "reshape", "round", "rsqrt", "scan", "selu", "separable_conv", "set_diag", "shape",
     "sigmoid", "sign", "silu", "sin", "size", "slice", "softmax", "softplus", "softsign", "sort", "split", "sqrt",
     "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "swish", "take",
-    "take_along_axis", "tanh", "tensordot", "tile", "transpose", "true_divide", "unstack", "var", "where", "while_loop",
-    "zeros", "zeros_like",
+    "take_along_axis", "tanh", "tensordot", "tile", "transpose", "true_divide", "unstack", "var", "vectorized_map",
+    "where", "while_loop", "zeros", "zeros_like",
 ]

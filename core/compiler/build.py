@@ -35,11 +35,12 @@ def build(job: Job, sizes: Sizes, cause: str) -> Executable:
             job = replace(job, graph=simplify(job.graph, fired))
             debug(2, lambda: f"graph, after the rules {dict(fired)}:\n{job.graph}")
 
-            def native(part: Job, sizes: Sizes) -> Executable:
+            def compiled(part: Job, sizes: Sizes) -> Executable:
+                if not all(map(is_native, part.graph.operations)):
+                    return Segmented(part, sizes, compiled)
                 return CpuExecutable(part, sizes, target) if current.device == "cpu" else CudaExecutable(part, sizes)
 
-            whole = all(map(is_native, job.graph.operations))
-            _built[key] = native(job, sizes) if whole else Segmented(job, sizes, native)
+            _built[key] = compiled(job, sizes)
             debug(1, lambda: f"compiled {cause} in {time.perf_counter() - start:.3f} s")
         if sum(node.array.nbytes for node in job.graph.nodes if is_constant(node)) > KEPT_CONSTANT_BYTES:
             return _built.pop(key)

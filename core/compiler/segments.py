@@ -1,7 +1,8 @@
 """Graphs with primitives that have no lowering: those are evaluated between compiled segments."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from lamella.core import primitives as p
@@ -11,6 +12,8 @@ from lamella.core.device import Array, contiguous
 from lamella.core.dims import product, resolve
 from lamella.core.errors import NeedsRoom
 from lamella.core.graph.graph import Graph, is_constant
+from lamella.core.graph.rewrites import simplify
+from lamella.core.graph.scan import Scan
 from lamella.core.tensor import Tensor
 from lamella.core.tree import topological
 
@@ -18,6 +21,11 @@ from lamella.core.tree import topological
 def _is_evaluated(level: int) -> bool:
     """Compiled and evaluated levels take turns."""
     return level % 2 == 1
+
+
+def _one_step(frame: Frame, inputs: list[Array], sizes: Mapping[str, int]) -> list[Array] | None:
+    passed, stacks = frame(list(map(contiguous, inputs)), (), tuple(sizes.items()), 1, True)
+    return [stack[0, ...] for stack in stacks] if passed else None
 
 
 class Segmented:
@@ -58,8 +66,15 @@ class Segmented:
             part = Job(Graph(arguments + state, outputs, [x for x in own if x in roots]), len(arguments), 0, updated)
             self.segments.append((part, None if _is_evaluated(level) else build(part, tuple(likely.items()))))
 
+        self.bodies: dict[Tensor, Executable] = {}  # Python takes such a loop's steps, but they are compiled
+        for node, level in levels.items():
+            if isinstance(node.op, Scan) and _is_evaluated(level):
+                body = simplify(node.op.needed(graph.wanted[node])[1])
+                self.bodies[node] = build(Job(body, len(body.inputs)), tuple(likely.items()))
+
     def frame(self) -> Frame:
         frames = [executable.frame() if executable else None for _, executable in self.segments]
+        bodies = {node: partial(_one_step, executable.frame()) for node, executable in self.bodies.items()}
 
         def step(arguments: list[Array], state: Sequence[Array], sizes: Sizes, commit: bool) -> list[Array] | None:
             values, known = dict(zip(self.job.graph.inputs, arguments, strict=False)), dict(sizes)
@@ -70,7 +85,7 @@ class Segmented:
                     results = [stack[0, ...] for stack in stacks]
                 else:
                     try:
-                        results = part.graph.evaluate([*given, *state], known)
+                        results = part.graph.evaluate([*given, *state], known, bodies)
                     except (ValueError, NeedsRoom):  # a check inside a loop: the caller evaluates the step again
                         return None
                     passed = self.job.admits(known)

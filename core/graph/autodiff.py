@@ -77,26 +77,26 @@ class GradientTape:
         return any(start < node.born < stop for start, stop in self._spans)
 
 
+def as_source(x: Any) -> Any:
+    """An argument to differentiate for, told apart from any other use of the same tensor."""
+    x = x if isinstance(x, Variable) else p.Alias()(as_tensor(x))
+    if not is_float(x.dtype):
+        raise DTypeError(f"grad got an argument of dtype {x.dtype}, but expected floats.\nWrite 2.0 for 2, or cast.")
+    return x
+
+
 def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
     """Like `grad`, but the new function returns `(value, gradient)`."""
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
-    def source(x: Any) -> Any:
-        x = x if isinstance(x, Variable) else p.Alias()(as_tensor(x))
-        if not is_float(x.dtype):
-            raise DTypeError(
-                f"grad got an argument of dtype {x.dtype}, but expected floats.\nWrite 2.0 for 2, or cast."
-            )
-        return x
-
     @functools.wraps(function)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         arguments = list(args)
         with GradientTape() as tape:
             for position in positions:
-                arguments[position] = tree.map_structure(source, args[position])
+                arguments[position] = tree.map_structure(as_source, args[position])
             result = function(*arguments, **kwargs)
             value = as_tensor(result[0] if has_aux else result)
         if value.shape != ():

@@ -1,10 +1,11 @@
 """A graph: the tensors that lie between some inputs and some outputs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 
@@ -51,13 +52,17 @@ class Graph:
                 wanted[node.inputs[0]] += (node.op.index,)
         return wanted
 
-    def evaluate(self, arrays: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
+    def evaluate(self, arrays: Sequence[Array], sizes: dict[str, int], steps: Mapping[Tensor, Any] = {}) -> list[Array]:
         """Runs one primitive at a time, with NumPy or CuPy. Sizes that depend on data are added to `sizes`."""
         values = {node: node.array for node in self.nodes} | dict(zip(self.inputs, arrays, strict=True))
         uses = Counter(self.outputs + [x for node in self.operations for x in node.inputs])
         for node in self.operations:
             assert node.op
-            op = replace(node.op, wanted=self.wanted[node]) if isinstance(node.op, Several) else node.op
+            op = (
+                replace(node.op, wanted=self.wanted[node], step=steps.get(node))
+                if isinstance(node.op, Several)
+                else node.op
+            )
             values[node] = op.sized(sizes).run(*(values[x] for x in node.inputs))
             if isinstance(op, Positions):
                 sizes[op.count] = len(values[node])

@@ -9,6 +9,7 @@ from lamella.core.dims import Size
 from lamella.core.dtypes import is_float
 from lamella.core.errors import Untraceable
 from lamella.core.graph.backward import filled
+from lamella.core.graph.batching import vectorized
 from lamella.core.graph.graph import placeholder
 from lamella.core.graph.scan import Body
 from lamella.core.graph.trace import Trace
@@ -33,6 +34,7 @@ def traced_loop(
     xs: Any,
     length: Size,
     guard: Callable[[Any], Tensor] | None = None,
+    vectorize: bool = False,
     **options: bool,
 ) -> tuple[Any, Any]:
     """The last carry and the stacked outputs. A step runs only if `guard`, of its carry, is true."""
@@ -66,7 +68,7 @@ def traced_loop(
     if guard:  # what may not run stays inside. Variables are read outside, where a tape collects their gradients.
         made = tree.topological(body.outputs + body.checks, lambda x: x.inputs if x.born > since else ())
         body.pinned = [x for x in made if x.born > since and x.op and x.array is None and not isinstance(x.op, p.Read)]
-    last, stacks = body.loop(length, **options)
+    last, stacks = vectorized(body, length) if vectorize else body.loop(length, **options)
     outer.assigned |= {variable: last[value] for variable, value in held.items()}
     for total, (owner, _) in totals.items():
         outer.terms.setdefault(owner, []).append(last[total])

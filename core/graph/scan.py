@@ -82,7 +82,8 @@ class Scan(p.Several):
         for step in range(resolve(self.length, self.sizes))[:: -1 if self.reverse else 1]:
             inputs = [*carry, *(x[step, ...] for x in sliced), *captured]
             if self.guard is None or inputs[self.guard]:
-                for index, value in zip(indices, body.evaluate(inputs, dict(self.sizes)), strict=True):
+                outputs = self.step and self.step(inputs, self.sizes)
+                for index, value in zip(indices, outputs or body.evaluate(inputs, dict(self.sizes)), strict=True):
                     if index in stacks:
                         stacks[index][step] = value
                     else:

@@ -25,7 +25,7 @@ def tensors(structure: Any) -> Any:
     return tree.map_structure(as_tensor, structure)
 
 
-def _sequences(xs: Any) -> Any:
+def sequences(xs: Any) -> Any:
     """Each leaf as a tensor, where a plain list of numbers is one leaf."""
     return tree.map_structure(as_tensor, xs, is_leaf=lambda x: isinstance(x, list) and tree.is_numbers(x))
 
@@ -71,7 +71,7 @@ def _pair(who: str, result: Any) -> Any:
 
 
 def _scan(who: str, f: Step, init: Any, xs: Any, length: Any = None, **options: bool) -> tuple[Any, Any]:
-    carry, xs = tensors(init), _sequences(xs)
+    carry, xs = tensors(init), sequences(xs)
     length = _length(who, xs, length)
 
     def step(before: Any, x: Any) -> tuple[Any, Any]:
@@ -115,9 +115,15 @@ def map(f: Callable[[Any], Any], xs: Any) -> Any:
     return _scan("map", lambda _, x: (None, f(x)), None, xs)[1]
 
 
+@deferrable
+def vectorized_map(function: Callable[[Any], Any], elements: Any) -> Any:
+    """What `map` gives. Compiled, it is one computation on all the elements at once."""
+    return _scan("vectorized_map", lambda _, x: (None, function(x)), None, elements, vectorize=True)[1]
+
+
 def _fold(who: str, fn: Callable[[Any, Any], Any], elems: Any, initializer: Any, reverse: bool) -> Any:
     """Steps that change the accumulator's shape or type are taken before the loop."""
-    rest, total = _sequences(elems), tensors(initializer)
+    rest, total = sequences(elems), tensors(initializer)
     length, end, others = _length(who, rest), -reverse, slice(None, -1) if reverse else slice(1, None)
     taken = 0
     if initializer is None:

@@ -1,6 +1,6 @@
 """Primitives that compute nothing new: they steer gradients, or check values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,9 +43,13 @@ class Several(Op):
 
     Attributes:
         wanted: When it is evaluated, the results that are read.
+        step: When a loop is evaluated, a faster way to run its body, which gives None if a check fails.
     """
 
     wanted: tuple[int, ...] = field(default=(), kw_only=True, repr=False)
+    step: Callable[[list[Array], Mapping[str, int]], list[Array] | None] | None = field(
+        default=None, kw_only=True, repr=False
+    )
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 

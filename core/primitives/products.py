@@ -3,8 +3,11 @@
 import math
 import operator
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from itertools import chain
 from itertools import product as grid
+from typing import Any
 
 from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Shape, assume_nonnegative, product, same, same_shape
@@ -184,3 +187,19 @@ class Convolve(Product):
         (row, *space, group, out), (*tap, channel) = index, k
         at = (i * s + t * d for i, s, t, d in zip(space, self.strides, tap, self.dilations, strict=True))
         return (row, *at, group, channel), (*tap, group, channel, out)
+
+
+@cache
+def _libraries() -> Any:
+    return import_module("threadpoolctl").ThreadpoolController()
+
+
+class Eigenvectors(Op):
+    """Of a symmetric matrix, as columns, by rising eigenvalue. They have no gradient."""
+
+    def infer(self, matrix: Tensor) -> Spec:
+        return matrix.spec
+
+    def evaluate(self, xp: ArrayModule, matrix: Array) -> Array:
+        with _libraries().limit(limits=1):  # BLAS's threads would go on spinning, in the way of compiled code
+            return xp.linalg.eigh(xp.nan_to_num(matrix))[1]

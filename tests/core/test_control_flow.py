@@ -51,6 +51,7 @@ EXAMPLES = {
     "fold-nested": (nested_product, ONE_TO_SIX[:3], 288),
     "scan": (lambda x: ops.scan(lambda c, x: (c + x,) * 2, 0.0, x), ONE_TO_SIX[:3], (6, np.array([1, 3, 6]))),
     "map": (lambda x: ops.map(ops.square, x), ONE_TO_SIX[:3], np.array([1, 4, 9])),
+    "vectorized-map": (lambda x: ops.vectorized_map(ops.square, x), ONE_TO_SIX[:3], np.array([1, 4, 9])),
     "map-gradient": (grad(lambda x: ops.sum(ops.map(ops.square, x))), ONE_TO_SIX[:3], np.array([2, 4, 6])),
     "while": (value_and_grad(doubling), 1.5, (12, 8)),
     "while-never": (value_and_grad(doubling), 11.0, (11, 1)),

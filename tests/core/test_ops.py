@@ -63,7 +63,7 @@ def test_every_primitive_is_in_the_table():
         x for module in (primitives, scan) for x in vars(module).values() if inspect.isclass(x) and issubclass(x, Op)
     }
     abstract = {Op, primitives.Elementwise, primitives.View, primitives.Product, primitives.Several}
-    tested_apart = {primitives.THREEFRY, primitives.Read, primitives.Saved}
+    tested_apart = {primitives.THREEFRY, primitives.Read, primitives.Eigenvectors, primitives.Saved}
     assert declared - used == abstract | tested_apart
 
 
