@@ -152,3 +152,16 @@ def transaction(undo: Callable[[BaseException | None], object] = bool) -> Iterat
                 variable._storage, variable._device, variable._lent = before
         elif outer is not None:
             outer.update(journal | outer)
+
+
+@contextmanager
+def trial() -> Iterator[None]:
+    """Always undoes the block's assignments, in a trace too."""
+    assigned = current.trace.assigned if current.trace else {}
+    before = dict(assigned)
+    try:
+        with transaction(undo=lambda _: True):
+            yield
+    finally:
+        assigned.clear()
+        assigned.update(before)

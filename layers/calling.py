@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,11 +24,31 @@ from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
 
+@dataclass
+class Statistics:
+    """What layers worked out from a whole batch, kept so that its rows can be run again one by one."""
+
+    kept: dict[Any, list[Any]] = field(default_factory=dict)
+    replaying: bool = False
+
+    def keep(self, layer: Any, values: Any) -> None:
+        if not (current.trace and current.trace.in_loop):  # a traced step's values do not outlive it
+            self.kept.setdefault(layer, []).append(values)
+
+    def replayed(self) -> Statistics:
+        return Statistics({layer: values[::-1] for layer, values in self.kept.items()}, replaying=True)
+
+    def recall(self, layer: Any) -> Any:
+        """What the layer kept at this one of its calls, or None."""
+        return self.kept[layer].pop() if self.kept.get(layer) else None
+
+
 class Scope(threading.local):
     """The layer calls in progress on this thread."""
 
     depth = 0
     training: Any = None
+    statistics: Statistics | None = None
 
     def __init__(self) -> None:
         self._eager_losses: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
@@ -36,6 +57,14 @@ class Scope(threading.local):
     def losses(self) -> MutableMapping[Any, list[Tensor]]:
         """What each layer passed to `add_loss`. A trace has its own, which goes away with it."""
         return current.trace.terms if current.trace else self._eager_losses
+
+    @contextmanager
+    def keeping(self, statistics: Statistics) -> Iterator[Statistics]:
+        before, self.statistics = self.statistics, statistics
+        try:
+            yield statistics
+        finally:
+            self.statistics = before
 
     @contextmanager
     def entering(self, training: Any) -> Iterator[None]:

@@ -8,6 +8,7 @@ from lamella.core.dims import same_shape, static
 from lamella.core.errors import ShapeError, require
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
+from lamella.layers.calling import scope
 from lamella.layers.constraints import ConstraintLike
 from lamella.layers.initializers import InitializerLike
 from lamella.layers.layer import Layer
@@ -118,11 +119,15 @@ class BatchNormalization(Normalizing):
 
     def call(self, inputs: Tensor, training: bool = False, mask: Any = None) -> Tensor:
         (channels,), averages = self._checked_axes(inputs), (self.moving_mean, self.moving_variance)
-        if not (training and self.trainable):
-            return self._normalized(inputs, *(self._aligned(average, inputs) for average in averages))
+        learns, statistics = training and self.trainable, scope.statistics
+        if not learns or (statistics and statistics.replaying):
+            kept = statistics.recall(self) if learns and statistics else None
+            return self._normalized(inputs, *(kept or (self._aligned(average, inputs) for average in averages)))
         others = [axis for axis in range(inputs.ndim) if axis != channels]
         mask = None if mask is None else ops.align_mask(mask, inputs)
         moments = _moments(inputs, mask, others)
+        if statistics:
+            statistics.keep(self, moments)
         seen = ops.greater(ops.size(inputs), 0) if mask is None else ops.any(mask, others)
         for average, moment in zip(averages, moments, strict=True):
             moved = average * self.momentum + ops.ravel(moment) * (1 - self.momentum)

@@ -121,10 +121,10 @@ def evaluate(model: Trainer, data: Data, batches: Batches, callbacks: CallbackLi
     return logs
 
 
-def predict(model: Trainer, x: Any, batches: Batches, callbacks: CallbackList, verbose: int) -> Any:
+def predict(model: Trainer, function: Function, x: Any, batches: Batches, callbacks: CallbackList, verbose: int) -> Any:
     vars(model)["stop_predicting"] = False
     callbacks.call("on_predict_begin", {})
-    progress, function, parts = Progress(batches.steps, verbose), model._function("predict"), []
+    progress, parts = Progress(batches.steps, verbose), []
     function.recheck(thoroughly=False)
 
     def step(count: int, rows: slice) -> Any:

@@ -14,6 +14,7 @@ from lamella.models import metrics
 from lamella.models.metrics import Mean, MeanMetricWrapper, Metric
 from lamella.models.outputs import Outputs, resolved
 from lamella.optim import formulas, losses
+from lamella.optim.lesson import Term
 from lamella.optim.losses import FunctionLoss, Loss
 
 BY_SHAPE = {"accuracy": "accuracy", "acc": "accuracy", "crossentropy": "crossentropy", "ce": "crossentropy"}
@@ -33,31 +34,37 @@ class CompiledLoss(Configurable):
         self.total = Mean(name="loss")
         self.trackers: dict[str, Metric] = {}
 
+    def matched(self, y: Any, y_pred: Any, sample_weight: Any) -> list[Term]:
+        """One for each output that has a loss."""
+        if not self.losses:
+            return []
+        outputs = Outputs.of(y_pred, self.model.output_names)
+        columns = (
+            outputs.match("loss", self.losses),
+            outputs.match("y", y, shared=False),
+            outputs.values,
+            outputs.match("sample_weight", sample_weight),
+            outputs.match("loss_weights", self.weights),
+        )
+        terms = [Term(index, *row) for index, row in enumerate(zip(*columns, strict=True)) if row[0] is not None]
+        for name in (outputs.names[term.output] for term in terms if term.y_true is None):
+            raise ValueError(f"The model got no target for its output {name!r}, which has a loss.\nPass it in `y`.")
+        if isinstance(y_pred, dict) and isinstance(self.losses, dict):  # the order in which `evaluate` lists them
+            terms.sort(key=lambda term: list(self.losses).index(outputs.names[term.output]))
+        return terms
+
     def terms(self, y: Any, y_pred: Any, sample_weight: Any) -> list[Tensor]:
         if not self.losses:
             return []
-        outputs, terms = Outputs.of(y_pred, self.model.output_names), []
-        matched = (
-            outputs.match("y", y, shared=False),
-            outputs.match("sample_weight", sample_weight),
-            outputs.match("loss", self.losses),
-            outputs.match("loss_weights", self.weights),
-        )
-        rows = list(zip(*outputs, *matched, strict=True))
-        if isinstance(y_pred, dict) and isinstance(self.losses, dict):  # the order in which `evaluate` lists them
-            rows = [row for name in self.losses for row in rows if row[0] == name]
-        for name, prediction, target, weight, loss, factor in rows:
-            if loss is None:
-                continue
-            if target is None:
-                raise ValueError(f"The model got no target for its output {name!r}, which has a loss.\nPass it in `y`.")
-            value = ops.mean(loss(target, prediction, weight))
-            if len(outputs.names) > 1:
+        names, values = Outputs.of(y_pred, self.model.output_names).names, []
+        for index, loss, target, prediction, weight, factor in self.matched(y, y_pred, sample_weight):
+            name, value = names[index], ops.mean(loss(target, prediction, weight))
+            if len(names) > 1:
                 if name not in self.trackers:
                     self.trackers[name] = Mean(name=f"{name}_loss")
                 self.trackers[name].update_state(value, prediction.shape[0] if prediction.ndim else 1)
-            terms.append(value if factor is None else value * factor)
-        return terms
+            values.append(value if factor is None else value * factor)
+        return values
 
 
 class _Use(NamedTuple):

@@ -19,14 +19,16 @@ from lamella.core.graph.autodiff import GradientTape
 from lamella.core.graph.symbolic import Call, describe, infer
 from lamella.core.ops.indexing import gather
 from lamella.core.tensor import Tensor
-from lamella.layers.calling import as_tensors
+from lamella.layers.calling import Statistics, as_tensors
 from lamella.layers.layer import Layer
 from lamella.models import loop
 from lamella.models.callbacks import Callback, CallbackList, History, Logs
 from lamella.models.data import Data, unpack_x_y_sample_weight
+from lamella.models.lesson import ModelLesson, by_sample
 from lamella.models.loop import Batches
 from lamella.models.metrics import Metric
 from lamella.models.objectives import CompiledLoss, CompiledMetrics, flat_results
+from lamella.models.outputs import Outputs
 from lamella.models.progress import verbosity
 from lamella.optim import optimizer as optimizers
 from lamella.optim.optimizer import check_finite
@@ -76,6 +78,8 @@ class Trainer(Layer):
             "a name or an `Optimizer`",
         )
         losses = CompiledLoss(self, loss, loss_weights)
+        if found:
+            found.check_losses(tree.flatten(losses.losses))
         self._compiled_metrics = (
             CompiledMetrics(losses, metrics, weighted_metrics) if metrics or weighted_metrics else None
         )
@@ -162,10 +166,7 @@ class Trainer(Layer):
         weights = self.trainable_weights
         if weights:
             require(self.optimizer, self, "optimizer", None, "one from `compile`")
-            gradients = tape.gradient(loss, weights)
-            self.optimizer.apply(gradients, weights)
-            if unused := [weight.path for weight, gradient in zip(weights, gradients, strict=True) if gradient is None]:
-                warnings.warn(f"The loss of {self} does not depend on {unused}, so they will not train.", stacklevel=1)
+            self.optimizer.minimize(ModelLesson(self, weights, tape, loss, *results))
         else:
             warnings.warn(f"{self} has no trainable weights.", stacklevel=1)
         return self.compute_metrics(*results)
@@ -190,6 +191,14 @@ class Trainer(Layer):
 
     def _predict(self, x: Any) -> Any:
         return self.predict_step((x,) if isinstance(x, tuple) else self._as_batch(Data(x)))
+
+    def _predict_with_std(self, x: Any) -> Any:
+        losses, y = self._compiled("predict(return_std=True)").losses, self._predict(x)
+        require(self.optimizer, self, "optimizer", None, "one that keeps an uncertainty, such as 'ekf'")
+        each = Outputs.of(y, self.output_names).match("loss", losses)
+        (x,) = self._as_batch(Data([x]))
+        deviations = self.optimizer.deviations(by_sample(self, Statistics(), training=False), x, each)
+        return y, tree.pack_sequence_as(y, deviations)
 
     def _train_once(self, data: Data) -> Any:
         self.reset_metrics()
@@ -326,12 +335,19 @@ class Trainer(Layer):
         verbose: int | str = "auto",
         steps: int | None = None,
         callbacks: Sequence[Callback] | None = None,
+        *,
+        return_std: bool = False,
     ) -> Any:
-        """The outputs for all rows, as NumPy arrays. Several threads may call this at once."""
+        """The outputs for all rows, as NumPy arrays. Several threads may call this at once.
+
+        Args:
+            return_std: After training by the Kalman filter, gives `(outputs, their standard deviations)`.
+        """
         data = Data.of("predict", x)
         batches = self._batches("predict", data.rows, batch_size, steps)
         hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=batches.steps)
-        return loop.predict(self, data.x, batches, hooks, verbosity("predict", verbose))
+        function = self._function("predict_with_std" if return_std else "predict")
+        return loop.predict(self, function, data.x, batches, hooks, verbosity("predict", verbose))
 
     def train_on_batch(
         self,

@@ -106,7 +106,7 @@ def _logits(y_pred: Tensor, kind: str, from_logits: bool) -> Tensor | None:
     return y_pred if from_logits else None
 
 
-def _log_probabilities(y_pred: Tensor, from_logits: bool, axis: int) -> Tensor:
+def log_probabilities(y_pred: Tensor, from_logits: bool, axis: int) -> Tensor:
     logits = _logits(y_pred, "softmax" if axis in (-1, y_pred.ndim - 1) else "", from_logits)
     if logits is not None:
         return ops.log_softmax(logits, axis)
@@ -123,16 +123,14 @@ def categorical_crossentropy(
         raise ShapeError("categorical_crossentropy got 1 class, but expected several.\nUse `binary_crossentropy`.")
     if label_smoothing:
         y_true = y_true * (1 - label_smoothing) + ops.divide(label_smoothing, y_true.shape[axis])
-    return ops.negative(
-        ops.sum(ops.where(y_true == 0, 0, y_true * _log_probabilities(y_pred, from_logits, axis)), axis)
-    )
+    return ops.negative(ops.sum(ops.where(y_true == 0, 0, y_true * log_probabilities(y_pred, from_logits, axis)), axis))
 
 
 def sparse_categorical_crossentropy(
     y_true: TensorLike, y_pred: TensorLike, from_logits: bool = False, ignore_class: int | None = None, axis: int = -1
 ) -> Tensor:
     """`-log(y_pred[label])`. Samples of `ignore_class` are masked out."""
-    scores = ops.moveaxis(_log_probabilities(floating(y_pred)[0], from_logits, axis), axis, -1)
+    scores = ops.moveaxis(log_probabilities(floating(y_pred)[0], from_logits, axis), axis, -1)
     classes = labels("sparse_categorical_crossentropy", y_true, scores)
     counted = classes if ignore_class is None else ops.where(classes == ignore_class, 0, classes)
     fix = "Number the classes from 0, and give the last layer one unit for each."
@@ -152,6 +150,14 @@ def _not_a_probability(value: float) -> Exception:
     )
 
 
+def binary_logs(y_pred: Tensor, from_logits: bool) -> tuple[Tensor, Tensor]:
+    """The logarithms of the chances of 1 and of 0."""
+    if (logits := _logits(y_pred, "sigmoid", from_logits)) is not None:
+        return -ops.softplus(-logits), -ops.softplus(logits)
+    y_pred = ops.clip(y_pred, epsilon(), 1 - epsilon())
+    return ops.log(y_pred), ops.log(1 - y_pred)
+
+
 def binary_crossentropy(
     y_true: TensorLike, y_pred: TensorLike, from_logits: bool = False, label_smoothing: float = 0.0, axis: int = -1
 ) -> Tensor:
@@ -160,10 +166,8 @@ def binary_crossentropy(
     p.check(~((y_true < 0) | (y_true > 1)), y_true, _not_a_probability)
     if label_smoothing:
         y_true = y_true * (1 - label_smoothing) + 0.5 * label_smoothing
-    if (logits := _logits(y_pred, "sigmoid", from_logits)) is not None:
-        return ops.mean(y_true * ops.softplus(-logits) + (1 - y_true) * ops.softplus(logits), axis)
-    y_pred = ops.clip(y_pred, epsilon(), 1 - epsilon())
-    return ops.mean(-(y_true * ops.log(y_pred) + (1 - y_true) * ops.log(1 - y_pred)), axis)
+    yes, no = binary_logs(y_pred, from_logits)
+    return ops.mean(-(y_true * yes + (1 - y_true) * no), axis)
 
 
 FORMULAS = {

@@ -103,6 +103,10 @@ class Loss(Configurable):
     def call(self, y_true: Any, y_pred: Any) -> Any:
         raise NotImplementedError(f"{self} must define `call(y_true, y_pred)`.")
 
+    def formula(self) -> tuple[str, dict[str, Any]] | None:
+        """The name and the options of the built-in formula that it applies, if it does no more than that."""
+        return None
+
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: TensorLike = None) -> Tensor:
         precise = isinstance(y_pred, Tensor) and y_pred.dtype == "float64"
         dtype = standardize_dtype(self.dtype or ("float64" if precise else None))
@@ -137,6 +141,9 @@ class FunctionLoss(Loss):
     def call(self, y_true: Any, y_pred: Any) -> Tensor:
         return apply_function(self.fn, y_true, y_pred)
 
+    def formula(self) -> tuple[str, dict[str, Any]] | None:
+        return (self.fn.__name__, {}) if any(self.fn is known for known in formulas.FORMULAS) else None
+
 
 class _Formula(Loss):
     """Calls the formula that is named like the class. The subclass's fields are its options."""
@@ -144,6 +151,10 @@ class _Formula(Loss):
     def call(self, y_true: Any, y_pred: Any) -> Tensor:
         name, options = own_options(self, _Formula)
         return apply_function(getattr(formulas, name), y_true, y_pred, **options)
+
+    def formula(self) -> tuple[str, dict[str, Any]] | None:
+        unchanged = type(self).call is _Formula.call and type(self).__call__ is Loss.__call__
+        return own_options(self, _Formula) if unchanged else None
 
 
 @registry.add

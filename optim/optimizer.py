@@ -2,10 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from lamella.core import ops
 from lamella.core import primitives as p
@@ -17,6 +19,8 @@ from lamella.core.holder import Holder, assign_all
 from lamella.core.naming import auto_name
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
+from lamella.optim.lesson import Lesson
+from lamella.optim.losses import Loss
 
 registry = Registry("optimizer")
 get = registry.get
@@ -74,19 +78,24 @@ class Optimizer(Holder):
             len(limits) <= 1 and min(limits.values(), default=1) > 0, self, "clipping", limits, "one positive limit"
         )
         self.iterations = self._create(0, (), "int64", False, "iteration")
-        self.first_rate = None if callable(self.learning_rate) else float(self.learning_rate)
+        self.first_rate = float(self.learning_rate) if isinstance(self.learning_rate, Variable) else None
         self._slots: dict[Variable, dict[str, Variable]] = {}
         self._undecayed: tuple[set[Variable], list[str]] = set(), []
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "learning_rate" and not callable(value):
-            valid = hasattr(value, "__float__") and 0 <= float(value) < float("inf")
-            require(valid, self, name, value, "a number of at least 0, or a schedule")
-            rate = vars(self).get(name)
-            value = (
-                rate.assign(value) if isinstance(rate, Variable) else Variable(float(value), trainable=False, name=name)
-            )
-        super().__setattr__(name, value)
+        super().__setattr__(name, self._as_rate(value) if name == "learning_rate" else value)
+
+    def _as_rate(self, value: Any) -> Any:
+        if callable(value):
+            return value
+        valid = hasattr(value, "__float__") and 0 <= float(value) < float("inf")
+        require(valid, self, "learning_rate", value, "a number of at least 0, or a schedule")
+        rate = vars(self).get("learning_rate")
+        return (
+            rate.assign(value)
+            if isinstance(rate, Variable)
+            else Variable(float(value), trainable=False, name="learning_rate")
+        )
 
     # For subclasses
 
@@ -97,6 +106,22 @@ class Optimizer(Holder):
     def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
         """What to subtract from the weight, and the new slots. `step` counts from 1."""
         raise NotImplementedError(f"{self} must define `update`.")
+
+    # For those that need more than a gradient
+
+    def check_losses(self, losses: Iterable[Loss]) -> None:
+        """Called by `compile`. Raises for a loss that it cannot minimize."""
+
+    def minimize(self, lesson: Lesson) -> None:
+        """Called by `train_step`, to learn from a batch."""
+        self.apply(lesson.gradients(), lesson.weights)
+
+    def deviations(self, predict: Callable[[Any], list[Tensor]], x: Any, losses: Sequence[Loss | None]) -> list[Tensor]:
+        """For `return_std`: the standard deviation of each output. `predict` takes a batch of one row."""
+        raise ValueError(f"{self} keeps no uncertainty, which `return_std` needs.\nTrain with the optimizer 'ekf'.")
+
+    def expect(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        """Called with the shapes of a saved state, for variables whose sizes the weights do not tell."""
 
     # State
 
@@ -127,6 +152,7 @@ class Optimizer(Holder):
         return [self.iterations, *rate, *slots]
 
     def set_weights(self, weights: Sequence[TensorLike]) -> None:
+        self.expect([np.shape(value) for value in weights])
         assign_all(self, self.variables, weights)
 
     def get_config(self) -> dict[str, Any]:

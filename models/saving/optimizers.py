@@ -50,6 +50,7 @@ def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) 
         kind += " for other weights or with other options"
         if owners is not None:
             optimizer.build(owners)
+            optimizer.expect([getattr(group.get(str(index)), "shape", ()) for index in range(len(group))])
             with suppress(ShapeError):
                 values = read_arrays(optimizer, optimizer.variables_for(owners), group, where)
                 values = {x: np.zeros(x.shape, x.dtype) for x in optimizer.variables if x not in values} | values

@@ -1,0 +1,1 @@
+"""The extended Kalman filter: what it observes, how it starts, its covariance and its update."""
