@@ -1,10 +1,11 @@
 """The errors and warnings that lamella raises."""
 
 from lamella.core.errors import (
-    ArgumentError, DamagedFileError, DTypeError, EagerWarning, NonFiniteError, OutOfRangeError, ShapeError,
+    ArgumentError, DTypeError, DamagedFileError, EagerWarning, NonFiniteError, OutOfRangeError, OverBudgetError,
+    ShapeError,
 )
 
 __all__ = [
     "ArgumentError", "DTypeError", "DamagedFileError", "EagerWarning", "NonFiniteError", "OutOfRangeError",
-    "ShapeError",
+    "OverBudgetError", "ShapeError",
 ]

@@ -28,6 +28,10 @@ class NonFiniteInputError(NonFiniteError):
     """The data itself holds a NaN or an infinity."""
 
 
+class OverBudgetError(MemoryError, ValueError):
+    """Something would need more memory than it is allowed."""
+
+
 class ArgumentError(TypeError, ValueError):
     """An argument is unknown, missing or repeated."""
 

@@ -8,15 +8,19 @@ from lamella.core import ops, tree
 from lamella.core.compiler.jit import jit
 from lamella.core.convert import as_tensor
 from lamella.core.errors import require
-from lamella.core.graph.autodiff import GradientTape, as_source
-from lamella.core.graph.backward import filled
+from lamella.core.graph.autodiff import GradientTape, gradient_or_zeros, recorded
 from lamella.core.tensor import Tensor
+
+ROWS = 256
+"""Of a Jacobian, at a time: each takes the memory of a backward pass."""
 
 
 def vmap(
     function: Callable[..., Any], in_axes: int | Sequence[int | None] = 0, out_axes: int = 0
 ) -> Callable[..., Any]:
-    """Applies `function` to each slice of its arguments, all at once, and stacks the results. It is compiled.
+    """Applies `function` to each slice of its arguments, all at once, and stacks the results.
+
+    It is compiled, unless it is called eagerly under a tape: it is then a loop.
 
     Args:
         in_axes: The axis to slice, or one for each argument, with None for an argument that is shared.
@@ -27,9 +31,12 @@ def vmap(
 
     @functools.wraps(function)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        axes = list(in_axes) if isinstance(in_axes, Sequence) else [in_axes] * len(args)
-        valid = len(axes) == len(args) and any(axis is not None for axis in axes)
+        axes: list[Any] = list(in_axes) if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
+        valid = len(axes) == len(args) and {type(axis) for axis in axes} - {type(None)} == {int}
         require(valid, "vmap", "in_axes", in_axes, f"an axis or None for each of {len(args)} arguments, not all None")
+        require(isinstance(out_axes, int), "vmap", "out_axes", out_axes, "one axis")
+        for x in tree.flatten([ops.sequences(x) for x, axis in zip(args, axes, strict=True) if axis is not None]):
+            require(x.ndim, "vmap", "in_axes", in_axes, "None for an argument that is a scalar")
         sliced = {i: _moved(args[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
         results = ops.vectorized_map(
             lambda one: function(*(one.get(i, x) for i, x in enumerate(args)), **kwargs), sliced
@@ -43,16 +50,20 @@ def _moved(structure: Any, source: int, destination: int) -> Any:
     return tree.map_structure(lambda x: ops.moveaxis(x, source, destination), ops.sequences(structure))
 
 
-def tape_jacobian(tape: GradientTape, y: Tensor, sources: Any, rows: Tensor | None = None) -> Any:
-    """For each source, the gradients of the elements of `y` at the flat positions `rows`, or of all, stacked."""
+def chunked_map(function: Callable[[Any], Any], elements: Any, size: int) -> Any:
+    """`vectorized_map`, on at most `size` elements at a time. The function may see the last element again."""
+    count = len(tree.flatten(elements)[0])
+    if count <= size:
+        return ops.vectorized_map(function, elements)
+    chunks = -(-count // size)
+    rows = ops.reshape(ops.minimum(ops.arange(chunks * -(-count // chunks)), count - 1), (chunks, -1))
+    results = ops.map(lambda some: ops.vectorized_map(function, tree.map_structure(lambda x: x[some], elements)), rows)
+    return tree.map_structure(lambda x: ops.reshape(x, (ops.size(rows), *x.shape[2:]))[:count], results)
 
-    def gradient(position: Tensor) -> Any:
-        chosen = ops.reshape(ops.one_hot(position, ops.size(y), dtype=y.dtype), y.shape)
-        return tree.map_structure(
-            lambda x, dx: filled(0, x) if dx is None else dx, sources, tape.gradient(y, sources, chosen)
-        )
 
-    return ops.vectorized_map(gradient, ops.arange(ops.size(y)) if rows is None else rows)
+def element_gradient(tape: GradientTape, y: Tensor, sources: Any, position: Tensor) -> Any:
+    """Of the element of `y` at a flat position: one row of its Jacobian."""
+    return gradient_or_zeros(tape, y, sources, ops.reshape(ops.one_hot(position, ops.size(y), dtype=y.dtype), y.shape))
 
 
 def jacobian(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
@@ -64,21 +75,16 @@ def jacobian(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> 
     array([[2., 0.],
            [0., 4.]], dtype=float32)
     """
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(function)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        arguments = list(args)
-        with GradientTape() as tape:
-            for position in positions:
-                arguments[position] = tree.map_structure(as_source, args[position])
-            results = tree.map_structure(as_tensor, function(*arguments, **kwargs))
-        sources = arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
+        tape, results, sources = recorded("jacobian", function, argnums, args, kwargs)
+        with tape:
+            results = tree.map_structure(as_tensor, results)
 
         def of(y: Tensor) -> Any:
-            return tree.map_structure(
-                lambda rows: ops.reshape(rows, y.shape + rows.shape[1:]), tape_jacobian(tape, y, sources)
-            )
+            rows = chunked_map(functools.partial(element_gradient, tape, y, sources), ops.arange(ops.size(y)), ROWS)
+            return tree.map_structure(lambda x: ops.reshape(x, y.shape + x.shape[1:]), rows)
 
         return tree.map_structure(of, results)
 

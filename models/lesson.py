@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lamella.core import tree
+from lamella.core import ops, tree
 from lamella.core.graph.autodiff import GradientTape
+from lamella.core.primitives import check
 from lamella.core.random import SeedGenerator
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable, trial
@@ -52,8 +53,23 @@ class ModelLesson:
 
     def by_sample(self) -> Callable[[Any], list[Tensor]]:
         with trial(), scope.keeping(Statistics()) as statistics:
-            self.model(self.inputs, training=True)
-        return by_sample(self.model, statistics, training=True)
+            together = tree.flatten(self.model(self.inputs, training=True))
+        outputs = by_sample(self.model, statistics, training=True)
+        with trial():  # the first row draws the same random numbers alone as in a batch
+            alone = outputs(tree.map_structure(lambda x: x[:1], self.inputs))
+        for a, b in zip(alone, together, strict=True):
+            differs = abs(ops.cast(a, "float32") - b[:1]) > 0.01 * ops.max(abs(b))
+            check(~differs | (self.model.optimizer.iterations > 0), a, self._mixes_rows)
+        return outputs
+
+    def _mixes_rows(self, _: object) -> Exception:
+        return ValueError(
+            f"{self.model.optimizer} takes samples one by one, but in {self.model} they affect each other.\n"
+            "It allows that only in `BatchNormalization`, outside loops and `TimeDistributed`. Use another optimizer."
+        )
+
+    def frozen(self) -> list[Variable]:
+        return self.model.non_trainable_weights
 
     def seeds(self) -> list[Variable]:
         return [seed.state for layer in self.model._flatten_layers() for seed in layer._parts(SeedGenerator)]

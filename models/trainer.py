@@ -195,9 +195,11 @@ class Trainer(Layer):
     def _predict_with_std(self, x: Any) -> Any:
         losses, y = self._compiled("predict(return_std=True)").losses, self._predict(x)
         require(self.optimizer, self, "optimizer", None, "one that keeps an uncertainty, such as 'ekf'")
+        if not self.optimizer._slots.keys() <= set(self.weights):
+            raise ValueError(f"{self.optimizer} was trained on other weights than those of {self}.\nCall `fit` first.")
         each = Outputs.of(y, self.output_names).match("loss", losses)
         (x,) = self._as_batch(Data([x]))
-        deviations = self.optimizer.deviations(by_sample(self, Statistics(), training=False), x, each)
+        deviations = self.optimizer.deviations(by_sample(self, Statistics(), training=False), x, tree.flatten(y), each)
         return y, tree.pack_sequence_as(y, deviations)
 
     def _train_once(self, data: Data) -> Any:

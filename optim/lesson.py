@@ -37,7 +37,13 @@ class Lesson(Protocol):
         """The loss in parts. Raises if it is more than these and the weights' regularizers."""
 
     def by_sample(self) -> Callable[[Any], list[Tensor]]:
-        """The model's outputs as a function of a batch of one row. Batch statistics stay those of this batch."""
+        """The model's outputs as a function of a batch of one row. Batch statistics stay those of this batch.
+
+        The first step fails if rows affect each other in any other way.
+        """
+
+    def frozen(self) -> list[Variable]:
+        """The model's other weights."""
 
     def seeds(self) -> list[Variable]:
         """The states of the model's random generators."""

@@ -116,8 +116,10 @@ class Optimizer(Holder):
         """Called by `train_step`, to learn from a batch."""
         self.apply(lesson.gradients(), lesson.weights)
 
-    def deviations(self, predict: Callable[[Any], list[Tensor]], x: Any, losses: Sequence[Loss | None]) -> list[Tensor]:
-        """For `return_std`: the standard deviation of each output. `predict` takes a batch of one row."""
+    def deviations(
+        self, predict: Callable[[Any], list[Tensor]], x: Any, y: list[Tensor], losses: Sequence[Loss | None]
+    ) -> list[Tensor]:
+        """For `return_std`: the standard deviation of each output `y`. `predict` takes a batch of one row."""
         raise ValueError(f"{self} keeps no uncertainty, which `return_std` needs.\nTrain with the optimizer 'ekf'.")
 
     def expect(self, shapes: Sequence[tuple[int, ...]]) -> None:

@@ -17,6 +17,7 @@ from lamella.core.device import Array, to_device
 from lamella.core.errors import NeedsRoom, NeedsSize, Untraceable
 from lamella.core.graph.graph import Graph
 from lamella.core.graph.looping import FIRST_ROOM
+from lamella.core.graph.scan import Scan
 from lamella.core.graph.trace import Trace
 from lamella.core.state import Edits, using
 from lamella.core.tensor import Spec, Tensor
@@ -48,6 +49,10 @@ class Program:
         self.variables = [(variable, variable in trace.assigned) for variable in trace.initial]
         position = {variable: len(arguments) + index for index, variable in enumerate(trace.initial)}
         graph = Graph(arguments + list(trace.initial.values()), results + list(trace.assigned.values()), trace.checks)
+        if not _is_closed(graph):
+            raise Untraceable(
+                "it uses a value from inside a loop outside it, perhaps in a gradient rule; pass it as an argument"
+            )
         updated = tuple(position[variable] for variable in trace.assigned)
         self.job = Job(graph, len(arguments), streamed, updated, sorted(trace.assumptions, key=repr))
         self._room = {name: FIRST_ROOM for name in trace.counts.values() if name.startswith("room")}
@@ -120,6 +125,10 @@ class Program:
         for position, value in zip(self.job.updated, values[count:], strict=True):
             variables[position - len(given)].assign(value)
         return [value.copy() for value in values[:count]]
+
+
+def _is_closed(graph: Graph) -> bool:
+    return all(x.op and (not isinstance(x.op, Scan) or _is_closed(x.op.body)) for x in graph.operations)
 
 
 def eager_step(function: Call, arrays: list[Array]) -> tuple[list[Array], optree.PyTreeSpec]:

@@ -11,7 +11,7 @@ from lamella.core import tree
 from lamella.core.convert import as_tensor
 from lamella.core.dims import same_shape
 from lamella.core.dtypes import is_float
-from lamella.core.errors import DTypeError, ShapeError
+from lamella.core.errors import DTypeError, ShapeError, Untraceable, require
 from lamella.core.graph.backward import backward, filled
 from lamella.core.state import current, using
 from lamella.core.tensor import Grads, Tensor, clock
@@ -62,6 +62,8 @@ class GradientTape:
         seeds = [filled(1, y) for y in results] if output_gradients is None else tree.flatten(output_gradients)
         pairs = [(y, p.Broadcast(y.shape)(as_tensor(dy, y.dtype))) for y, dy in zip(results, seeds, strict=True)]
         wanted = set(tree.flatten(sources))
+        if current.trace and (assigned := {x for x in wanted & current.trace.carried if not x.trainable}):
+            raise Untraceable(f"it takes a gradient for {assigned.pop().path!r}, which a loop assigns")
         found = backward(
             [(y, dy) for y, dy in pairs if is_float(y.dtype)],
             lambda node: node in wanted or (_owner(node) in wanted and self._recorded(node)),
@@ -77,34 +79,44 @@ class GradientTape:
         return any(start < node.born < stop for start, stop in self._spans)
 
 
-def as_source(x: Any) -> Any:
-    """An argument to differentiate for, told apart from any other use of the same tensor."""
-    x = x if isinstance(x, Variable) else p.Alias()(as_tensor(x))
-    if not is_float(x.dtype):
-        raise DTypeError(f"grad got an argument of dtype {x.dtype}, but expected floats.\nWrite 2.0 for 2, or cast.")
-    return x
+def recorded(who: str, function: Callable[..., Any], argnums: int | Sequence[int], args: Any, kwargs: Any) -> Any:
+    """Calls the function under a tape. Gives the tape, the result, and the arguments to differentiate for."""
+    positions, arguments = [argnums] if isinstance(argnums, int) else list(argnums), list(args)
+    require(all(-len(args) <= i < len(args) for i in positions), who, "argnums", argnums, f"less than {len(args)}")
+
+    def source(x: Any) -> Any:
+        x = x if isinstance(x, Variable) else p.Alias()(as_tensor(x))
+        if not is_float(x.dtype):
+            raise DTypeError(
+                f"{who} got an argument of dtype {x.dtype}, but expected floats.\nWrite 2.0 for 2, or cast."
+            )
+        return x
+
+    with GradientTape() as tape:
+        for position in positions:
+            arguments[position] = tree.map_structure(source, args[position])
+        result = function(*arguments, **kwargs)
+    return tape, result, arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
+
+
+def gradient_or_zeros(tape: GradientTape, y: Tensor, sources: Any, upstream: Tensor | None = None) -> Any:
+    found = tape.gradient(y, sources, upstream)
+    return tree.map_structure(lambda x, dx: filled(0, x) if dx is None else dx, sources, found)
 
 
 def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
     """Like `grad`, but the new function returns `(value, gradient)`."""
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(function)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        arguments = list(args)
-        with GradientTape() as tape:
-            for position in positions:
-                arguments[position] = tree.map_structure(as_source, args[position])
-            result = function(*arguments, **kwargs)
+        tape, result, sources = recorded("grad", function, argnums, args, kwargs)
+        with tape:
             value = as_tensor(result[0] if has_aux else result)
         if value.shape != ():
             raise ShapeError(f"grad got a result of shape {value.shape}, but expected a scalar.\nSum or average it.")
-        sources = tuple(arguments[position] for position in positions)
-        found = tape.gradient(value, sources)
-        gradients = tree.map_structure(lambda x, dx: filled(0, x) if dx is None else dx, sources, found)
-        return result, gradients[0] if isinstance(argnums, int) else gradients
+        return result, gradient_or_zeros(tape, value, sources)
 
     return differentiated
 

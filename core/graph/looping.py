@@ -68,6 +68,7 @@ def traced_loop(
     if guard:  # what may not run stays inside. Variables are read outside, where a tape collects their gradients.
         made = tree.topological(body.outputs + body.checks, lambda x: x.inputs if x.born > since else ())
         body.pinned = [x for x in made if x.born > since and x.op and x.array is None and not isinstance(x.op, p.Read)]
+    outer.carried.update(held)
     last, stacks = vectorized(body, length) if vectorize else body.loop(length, **options)
     outer.assigned |= {variable: last[value] for variable, value in held.items()}
     for total, (owner, _) in totals.items():

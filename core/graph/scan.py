@@ -82,8 +82,9 @@ class Scan(p.Several):
         for step in range(resolve(self.length, self.sizes))[:: -1 if self.reverse else 1]:
             inputs = [*carry, *(x[step, ...] for x in sliced), *captured]
             if self.guard is None or inputs[self.guard]:
-                outputs = self.step and self.step(inputs, self.sizes)
-                for index, value in zip(indices, outputs or body.evaluate(inputs, dict(self.sizes)), strict=True):
+                if not self.step or (outputs := self.step(inputs, self.sizes)) is None:
+                    outputs = body.evaluate(inputs, dict(self.sizes))
+                for index, value in zip(indices, outputs, strict=True):
                     if index in stacks:
                         stacks[index][step] = value
                     else:

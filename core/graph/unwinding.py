@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from lamella.core import primitives as p
-from lamella.core.errors import Untraceable
 from lamella.core.graph.backward import backward, filled
 from lamella.core.graph.graph import placeholder
 from lamella.core.graph.scan import Body, Scan
-from lamella.core.graph.trace import Trace
-from lamella.core.state import current, using
+from lamella.core.graph.trace import tracing_rules
 from lamella.core.tensor import Grads, Tensor
 from lamella.core.tree import topological
 
@@ -22,13 +20,10 @@ def unwind(scan: Scan, dy: dict[int, Tensor], whole: Tensor) -> Grads:
     """The gradients of the operands of `whole`, from those of its results."""
     carried, sliced, captured = scan.split(scan.body.inputs)
     upstream, leaves = {i: placeholder(scan.values[i]) for i in sorted(dy)}, set(scan.body.inputs)
-    outer = current.trace or Trace()
     while True:  # only carries that the result depends on get a gradient: zero times infinity would be NaN
-        with using(trace=(inner := outer.nested())):
+        with tracing_rules() as inner:
             seeds = [(scan.values[i], gradient) for i, gradient in upstream.items()]
             found = backward(seeds, leaves.__contains__, lambda x: x not in leaves)
-        if any(outer.assigned.get(variable) is not value for variable, value in inner.assigned.items()):
-            raise Untraceable("a gradient rule assigns a variable, or draws random numbers, inside a loop")
         if not (reached := {i: placeholder(x) for i, x in enumerate(carried) if x in found and i not in upstream}):
             break
         upstream |= reached
@@ -52,6 +47,7 @@ class _Plan:
         self.slices = upstream | dict(zip(scan.split(scan.body.inputs)[1], scan.split(whole.inputs)[1], strict=True))
         self.carries: dict[Tensor, tuple[Tensor, Tensor]] = {}
         self.stacks: dict[Tensor, None] = {}
+        self.last: dict[Tensor, Tensor] = {}
         self.results: dict[Tensor, Tensor] = {}
 
     def carried(self, before: Tensor, first: Tensor, after: Tensor) -> Later:
@@ -79,7 +75,7 @@ class _Plan:
         if isinstance(op, p.Contract) and not scan.recompute and scan.guard is None:
             a, b = map(self.stacked, x.inputs)
             split, product = x.inputs[0].ndim - op.inner, p.Contract(op.batch, op.inner + 1)
-            return lambda: product(_steps_to(a(), split), _steps_to(b(), op.batch))
+            return lambda: product(p.move_axis(a(), 0, split), p.move_axis(b(), 0, op.batch))
         if isinstance(op, p.ScatterAdd):
             parts, scatter = list(map(self.stacked, x.inputs)), p.ScatterAdd(op.axis + 1, (1, *op.shape))
             return lambda: p.Reshape(x.shape)(scatter(*(part() for part in parts)))
@@ -111,7 +107,3 @@ class _Plan:
             if not cheap or node.op in _COSTLY or dear & set(node.inputs):
                 (saved.append if node in savable and node in read else dear.add)(node)
         return saved
-
-
-def _steps_to(stack: Tensor, axis: int) -> Tensor:
-    return p.Transpose((*range(1, axis + 1), 0, *range(axis + 1, stack.ndim)))(stack)

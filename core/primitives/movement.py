@@ -61,6 +61,11 @@ class Transpose(View):
         return tuple(index[self.axes.index(axis)] for axis in range(x.ndim))
 
 
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    axes = [axis for axis in range(x.ndim) if axis != source]
+    return Transpose((*axes[:destination], source, *axes[destination:]))(x)
+
+
 @dataclass(frozen=True)
 class Reshape(View):
     shape: Shape

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lamella.core.device import Array
-from lamella.core.errors import ShapeError
+from lamella.core.errors import OverBudgetError, ShapeError
 from lamella.core.variable import Variable
 from lamella.models.model import Model
 from lamella.models.saving.arrays import numbers, read_arrays
@@ -49,9 +49,9 @@ def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) 
     if _plain(kind) in (_plain(type(optimizer).__name__), _plain(optimizer.name)):
         kind += " for other weights or with other options"
         if owners is not None:
-            optimizer.build(owners)
-            optimizer.expect([getattr(group.get(str(index)), "shape", ()) for index in range(len(group))])
-            with suppress(ShapeError):
+            with suppress(ShapeError, OverBudgetError):
+                optimizer.build(owners)
+                optimizer.expect([getattr(group.get(str(index)), "shape", ()) for index in range(len(group))])
                 values = read_arrays(optimizer, optimizer.variables_for(owners), group, where)
                 values = {x: np.zeros(x.shape, x.dtype) for x in optimizer.variables if x not in values} | values
                 if group.attrs.get("first_rate") != repr(optimizer.first_rate):

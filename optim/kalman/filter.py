@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from lamella.core import ops, tree
-from lamella.core import primitives as p
+from lamella.core import ops
 from lamella.core.convert import TensorLike, as_tensor
-from lamella.core.dims import same_shape
+from lamella.core.dims import product, same_shape
 from lamella.core.dtypes import FLOATS, standardize_dtype
 from lamella.core.errors import ArgumentError, ShapeError, require
-from lamella.core.graph.autodiff import GradientTape
+from lamella.core.state import Edits
 from lamella.core.tensor import Tensor
-from lamella.core.transforms import tape_jacobian
 from lamella.core.variable import Variable
 from lamella.optim.kalman.observations import formula_of, observed
 from lamella.optim.kalman.state import STRUCTURES, State
+from lamella.optim.kalman.uncertainty import deviations
 from lamella.optim.kalman.update import Update, correct
 from lamella.optim.lesson import Lesson
 from lamella.optim.losses import Loss
@@ -91,14 +90,17 @@ class ExtendedKalmanFilter(Optimizer):
         if weights and set(weights) != set(self._slots):
             self._state = State(self, weights)
             self._slots = {weight: {} for weight in weights}
+            Edits.count += 1  # even while tracing: other compiled steps hold the old state
         return self._state
 
     def variables_for(self, weights: Sequence[Variable]) -> list[Variable]:
         return [self.iterations, *(self._state.variables if self._state and weights else ())]
 
     def expect(self, shapes: Sequence[tuple[int, ...]]) -> None:
-        if self._state and len(shapes) == len(self.variables) and len(shapes[-1]) == 2:
-            self._state.keep_noise_for(shapes[-1][1])
+        if len(shapes) == 1:  # saved before any training
+            self._state, self._slots = None, {}
+        elif self._state and len(shapes) == len(self.variables) and len(shapes[-1]) == 1:
+            self._state.keep_noise_for(shapes[-1][0])
 
     def _trained(self, action: str) -> State:
         if self._state is None:
@@ -123,7 +125,9 @@ class ExtendedKalmanFilter(Optimizer):
             formula_of(self, loss)
 
     def minimize(self, lesson: Lesson) -> None:
-        outputs = [observed(self, term) for term in lesson.terms()]
+        outputs = [observed(self, term) for term in sorted(lesson.terms(), key=lambda term: term.output)]
+        if self._slots and self._slots.keys().isdisjoint([*lesson.weights, *lesson.frozen()]):
+            raise ValueError(f"{self} holds the covariance of another model's weights.\nGive each model its own.")
         require(outputs, self, "loss", None, "one given to `compile`")
         Update(self, self._state_for(lesson.weights), lesson, outputs).run()
         self.iterations.assign_add(1)
@@ -155,45 +159,20 @@ class ExtendedKalmanFilter(Optimizer):
         ):
             raise ShapeError(f"{self} got Jacobians of shapes {shapes}, but expected {wanted}, one for each variable.")
         state, root, e = self._state_for(list(variables)), (self.observation_noise or 1) ** -0.5, ops.ravel(error)
-        h = state.rescaled(state.flat([ops.reshape(given[weight], (len(e), -1)) for weight in state.weights], 1))
+        h = state.rescaled(
+            state.flat([ops.reshape(given[weight], (len(e), *weight.shape)) for weight in state.weights], 1)
+        )
         drift = self.process_noise / ops.square(state.scale) if self.process_noise else None
         correct(state, h * root, e * root, None, 1.0, drift)
         self.iterations.assign_add(1)
 
-    def deviations(self, predict: Callable[[Any], list[Tensor]], x: Any, losses: Sequence[Loss | None]) -> list[Tensor]:
-        """`sqrt(J P Jᵀ + r)`."""
-        state, names = self._trained("uncertainty"), [loss and formula_of(self, loss)[0] for loss in losses]
-        require(
-            set(names) == {"mean_squared_error"}, "return_std", "loss", names, "the squared error, for every output"
-        )
-        p.check(
-            state.samples > 0, state.samples.value, lambda _: ValueError(f"{self} has not been trained by `fit` yet.")
-        )
-
-        def deviation(sample: Any) -> list[Tensor]:
-            with GradientTape() as tape:
-                outputs = [y[0] for y in predict(tree.map_structure(lambda part: part[None], sample))]
-            results, start = [], 0
-            for y in outputs:
-                h, units = (
-                    state.rescaled(state.flat(tape_jacobian(tape, y, state.weights), 1)),
-                    y.shape[-1] if y.ndim else 1,
-                )
-                doubt = ops.reshape(ops.relu(ops.sum(state.covariance.times(h) * h.T, 0)), (-1, units))
-                results.append(
-                    ops.cast(ops.reshape(ops.sqrt(doubt + state.noise[1, start : start + units]), y.shape), y.dtype)
-                )
-                start += units
-            return results
-
-        # As in training, only so many rows of the Jacobian exist at a time.
-        samples = len(tree.flatten(x)[0])
-        size = min(max(state.rows // max(state.noise.shape[1], 1), 1), samples)
-        rows = ops.reshape(ops.minimum(ops.arange(-(-samples // size) * size), samples - 1), (-1, size))
-        parts = ops.map(
-            lambda some: ops.vectorized_map(deviation, tree.map_structure(lambda part: part[some], x)), rows
-        )
-        return [ops.reshape(part, (-1, *part.shape[2:]))[:samples] for part in parts]
+    def deviations(
+        self, predict: Callable[[Any], list[Tensor]], x: Any, y: list[Tensor], losses: Sequence[Loss | None]
+    ) -> list[Tensor]:
+        state = self._trained("uncertainty")
+        names = [loss and formula_of(self, loss)[0] for loss in losses]
+        require(set(names) == {"mean_squared_error"}, "return_std", "loss", names, "the squared error on every output")
+        return deviations(self, state, predict, x, sum(int(product(part.shape[1:])) for part in y))
 
 
 EKF = registry.add(ExtendedKalmanFilter, "ekf")

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lamella.core import ops
+from lamella.core import primitives as p
 from lamella.core.convert import as_tensor
 from lamella.core.dims import product
 from lamella.core.dtypes import epsilon
+from lamella.core.errors import OutOfRangeError
 from lamella.core.tensor import Tensor
 from lamella.optim import formulas
+from lamella.optim.kalman.ends import end_of
 from lamella.optim.lesson import Term
 from lamella.optim.losses import Loss, fitted_to
 
@@ -23,7 +26,7 @@ ENOUGH_SAMPLES = 8
 
 
 class Whitened(NamedTuple):
-    """A row's residual is `-pull / sqrt(variance)`. Their cost is about `strength` times the loss."""
+    """A row's residual is `-pull / sqrt(variance)`. The batch's cost is about `strength` times its loss."""
 
     variance: Tensor
     pull: Tensor
@@ -53,6 +56,10 @@ def or_one(variance: Tensor) -> Tensor:
     return ops.where(variance == 0, 1, variance)
 
 
+def _negative(weight: float) -> Exception:
+    return OutOfRangeError(f"The Kalman filter got a sample or loss weight of {weight}, but expected at least 0.")
+
+
 def formula_of(who: object, loss: Loss) -> tuple[str, dict[str, Any]]:
     name, options = loss.formula() or ("", {})
     if name not in (known := [*REGRESSIONS, *CROSSENTROPIES]):
@@ -74,19 +81,24 @@ class Observed:
     def __init__(self, term: Term, name: str, options: dict[str, Any]) -> None:
         self.term, self.name, self.options = term, name, options
 
-    def _weigh(self, counted: Tensor) -> None:
-        """`counted` has an element for each row."""
-        term, weights = self.term, ops.cast(counted, "float64")
-        for given in term.sample_weight, term.y_pred._keras_mask:
-            weights *= 1 if given is None else ops.cast(fitted_to(weights, given, term.loss), "float64")
+    def _weigh(self, counted: Tensor, averaged: Any) -> None:
+        """`counted` has an element for each row, and the loss's formula averages `averaged` of them to one value."""
+        term, mask = self.term, self.term.y_pred._keras_mask
+        counted = counted if mask is None else counted & fitted_to(counted, mask, term.loss)
+        weights = ops.cast(counted, "float64")
+        if term.sample_weight is not None:
+            weights *= ops.cast(fitted_to(weights, term.sample_weight, term.loss), "float64")
+        divisors = {"sum": averaged, "mean_with_sample_weight": ops.sum(weights), "none": ops.size(weights)}
+        self.divisor = ops.cast(divisors.get(term.loss.reduction or "none", ops.sum(counted)), "float64")
         weights *= 1 if term.factor is None else term.factor
+        p.check(weights >= 0, weights, _negative)
         self.weights = ops.reshape(weights, (weights.shape[0], int(product(weights.shape[1:]))))
 
-    def measure(self, targets: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
+    def measure(self, targets: Tensor, y_pred: Tensor) -> tuple[Tensor, Any]:
         """The signal of each row, and what else `whiten` needs of it."""
         raise NotImplementedError
 
-    def whiten(self, signal: Tensor, extra: Tensor, weights: Tensor, noise: Tensor) -> Whitened:
+    def whiten(self, signal: Tensor, extra: Any, noise: Tensor) -> Whitened:
         raise NotImplementedError
 
     def cost(self, signal: Tensor, variance: Tensor) -> Tensor:
@@ -95,13 +107,14 @@ class Observed:
 
 
 class Regression(Observed):
-    """A row for each element of the output, with a noise level for each unit of its last axis."""
+    """A row for each element of the output, with a noise level for each unit."""
 
     def __init__(self, term: Term, name: str, options: dict[str, Any]) -> None:
         super().__init__(term, name, options)
         self.targets = ops.reshape(as_tensor(term.y_true, term.y_pred.dtype), term.y_pred.shape)
-        self.units = int(term.y_pred.shape[-1]) if term.y_pred.ndim > 1 else 1
-        self._weigh(ops.ones(term.y_pred.shape, "bool"))
+        self.end = end_of(term.y_pred)
+        self.units = self.end.units
+        self._weigh(ops.ones(term.y_pred.shape, "bool"), term.y_pred.shape[-1] if term.y_pred.ndim > 1 else 1)
 
     def by_unit(self, x: Any) -> Tensor:
         return ops.reshape(ops.cast(x, "float64"), (-1, self.units))
@@ -111,8 +124,8 @@ class Regression(Observed):
         x, weights = self.by_unit(x), self.by_unit(weights)
         return ops.divide_no_nan(ops.sum(ops.where(weights != 0, x * weights, 0), 0), ops.sum(weights, 0))
 
-    def measure(self, targets: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
-        return y_pred - targets, ops.zeros_like(targets)
+    def measure(self, targets: Tensor, y_pred: Tensor) -> tuple[Tensor, None]:
+        return y_pred - targets, None
 
     def next_noise(self, signal: Tensor, weights: Tensor, noise: Tensor, spread: Tensor, samples: Tensor) -> Tensor:
         """A unit's noise is 0 until it has been seen."""
@@ -126,10 +139,10 @@ class Regression(Observed):
             ops.any(self.by_unit(weights), 0), ops.maximum(new, lucky + LEAST_NOISE * or_one(spread)), noise
         )
 
-    def whiten(self, signal: Tensor, extra: Tensor, weights: Tensor, noise: Tensor) -> Whitened:
+    def whiten(self, signal: Tensor, extra: Any, noise: Tensor) -> Whitened:
         variance = REGRESSIONS[self.name].variance(self.by_unit(signal), noise, **self.options)
         slope = 2 if self.name == "mean_squared_error" else 1
-        strength = ops.divide_no_nan(ops.sum(weights != 0), slope * ops.mean(noise))
+        strength = ops.divide_no_nan(self.divisor, slope * ops.mean(noise))
         return Whitened(ops.reshape(variance, signal.shape), signal, strength)
 
     def cost(self, signal: Tensor, variance: Tensor) -> Tensor:
@@ -153,7 +166,7 @@ class CrossEntropy(Observed):
             targets = targets if self.binary else ops.moveaxis(targets, self.axis, -1)
         smoothing = options.get("label_smoothing", 0)
         self.targets = targets * (1 - smoothing) + smoothing / (2 if self.binary else int(scores.shape[-1]))
-        self._weigh(counted)
+        self._weigh(counted, scores.shape[-1] if self.binary and scores.ndim > 1 else 1)
 
     def measure(self, targets: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
         """With the loss's curvature along its own gradient."""
@@ -169,9 +182,9 @@ class CrossEntropy(Observed):
         curvature = ops.sum(ops.square(chances - targets) / ops.maximum(chances, epsilon()), -1)
         return -ops.sum(ops.where(targets == 0, 0, targets * logs), -1), curvature
 
-    def whiten(self, signal: Tensor, extra: Tensor, weights: Tensor, noise: Tensor) -> Whitened:
+    def whiten(self, signal: Tensor, extra: Any, noise: Tensor) -> Whitened:
         curvature = ops.maximum(extra, 1e-12)
-        return Whitened(curvature, curvature, ops.cast(ops.sum(weights != 0), "float64"))
+        return Whitened(curvature, curvature, self.divisor)
 
     def cost(self, signal: Tensor, variance: Tensor) -> Tensor:
         return signal

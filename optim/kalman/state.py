@@ -9,6 +9,7 @@ import numpy as np
 
 from lamella.core import ops
 from lamella.core.dtypes import ITEMSIZE
+from lamella.core.errors import OverBudgetError
 from lamella.core.random import SeedGenerator
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
@@ -50,9 +51,9 @@ def _covariance(options: Any, sizes: list[int]) -> tuple[Blocks | LowRank, int]:
         if room >= 2:
             return LowRank(count, min(options.rank, room - rows, count)), rows
     other = "another optimizer, such as 'adam'" if structure == "low_rank" else "covariance='low_rank'"
-    raise ValueError(
-        f"{options} needs {need / 2**20:,.1f} MiB for the {structure} covariance of {count:,} weights, but has a "
-        f"memory_budget of {budget / 2**20:,.1f} MiB.\nRaise the budget, train fewer weights, or use {other}."
+    raise OverBudgetError(
+        f"{options} needs {need:,} bytes for the {structure} covariance of {count:,} weights, but has a "
+        f"memory_budget of {budget:,.0f}.\nRaise the budget, train fewer weights, or use {other}."
     )
 
 
@@ -62,7 +63,8 @@ class State:
     Attributes:
         rows: The most observations that one update takes.
         scales: For each weight, the square root of its first variance: the unit in which P is held.
-        noise: For each unit of the regression outputs, the variance of its targets, and its noise.
+        spread: For each unit of the regression outputs, the variance of its targets.
+        noise: For each such unit, `r` or `s`.
         samples: How many there have been.
         cursor: The next regularized weight to observe.
     """
@@ -80,16 +82,16 @@ class State:
             state_variable(np.zeros((), "int64"), name) for name in ("samples", "cursor", "skipped")
         )
         self.seed = SeedGenerator()
-        self.noise = state_variable(np.zeros((2, 0)), "noise")
+        self.spread, self.noise = (state_variable(np.zeros(0), name) for name in ("spread", "noise"))
 
     @property
     def variables(self) -> list[Variable]:
         counters = self.samples, self.cursor, self.skipped, self.seed.state
-        return [*counters, *self.scales.values(), *self.covariance.variables, self.noise]
+        return [*counters, *self.scales.values(), *self.covariance.variables, self.spread, self.noise]
 
     def keep_noise_for(self, units: int) -> None:
-        if self.noise.shape[1] != units:
-            self.noise = state_variable(np.zeros((2, units)), "noise")
+        if self.noise.shape != (units,):
+            self.spread, self.noise = (state_variable(np.zeros(units), name) for name in ("spread", "noise"))
 
     def flat(self, parts: Sequence[Any], lead: int = 0) -> Tensor:
         """One tensor for each weight, each with `lead` more axes, joined along one axis."""
@@ -106,8 +108,14 @@ class State:
         dtype = self.covariance.dtype
         return ops.multiply(ops.cast(jacobian, dtype), ops.cast(self.scale, dtype))
 
-    def move(self, step: Tensor, constrain: bool = False) -> None:
-        """Adds a step, in the units of P, to the weights."""
-        for weight, part in zip(self.weights, ops.split(step, list(accumulate(self.sizes))[:-1]), strict=True):
-            moved = ops.cast(weight + ops.reshape(part, weight.shape) * self.scales[weight], weight.dtype)
-            weight.assign(weight.constraint(moved) if constrain and weight.constraint else moved)
+    def moved(self, step: Tensor) -> list[Tensor]:
+        """The weights after a step in the units of P."""
+        parts = zip(self.weights, ops.split(step, list(accumulate(self.sizes))[:-1]), strict=True)
+        return [ops.cast(w + ops.reshape(part, w.shape) * self.scales[w], w.dtype) for w, part in parts]
+
+    def constrained(self, values: list[Tensor]) -> list[Tensor]:
+        return [w.constraint(x) if w.constraint else x for w, x in zip(self.weights, values, strict=True)]
+
+    def assign(self, values: list[Tensor]) -> None:
+        for weight, value in zip(self.weights, values, strict=True):
+            weight.assign(value)

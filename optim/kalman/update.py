@@ -1,14 +1,17 @@
 """Learning from one batch: linearize the model sample by sample, and take a step that it confirms."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from lamella.core import ops, random, tree
+from lamella.core import primitives as p
+from lamella.core.errors import NonFiniteError
 from lamella.core.graph.autodiff import GradientTape
 from lamella.core.ops.indexing import gather
 from lamella.core.tensor import Tensor
-from lamella.core.transforms import tape_jacobian
+from lamella.core.transforms import element_gradient
 from lamella.core.variable import trial
 from lamella.optim.kalman.covariance import Measurement, inverse_factor
 from lamella.optim.kalman.observations import Observed, Regression, Whitened
@@ -18,10 +21,31 @@ from lamella.optim.kalman.state import State
 from lamella.optim.lesson import Lesson
 from lamella.optim.optimizer import check_finite
 
-MOST_TRIES = 8
+MOST_TRIES = PROJECTIONS = 8
 
 FADING_SAMPLES = 320
 """Fading is as if this many samples had come before the first."""
+
+
+def _indefinite(_: object) -> Exception:
+    return NonFiniteError(
+        "Rounding made the filter's innovation matrix indefinite.\n"
+        "Pass dtype='float64', a larger observation_noise or a smaller initial_covariance."
+    )
+
+
+def _projected(state: State, step: Tensor) -> Tensor:
+    """Leads back to what constraints allow by the way that P finds cheapest, so other weights make up for it."""
+
+    def project(_: Tensor, step: Tensor) -> Any:
+        moved = state.moved(step)
+        push = ops.cast(state.flat(state.constrained(moved)) - state.flat(moved), step.dtype)
+        normal = state.rescaled(push)
+        way = state.covariance.times(normal[None])[:, 0]
+        return step + way * ops.divide_no_nan(push @ push, normal @ way)
+
+    constrained = any(weight.constraint for weight in state.weights)
+    return ops.fori_loop(0, PROJECTIONS, project, step) if constrained else step
 
 
 def correct(
@@ -48,7 +72,9 @@ def correct(
 
     first = False, ops.cast(1 / 4, "float64"), identity, ops.zeros_like(g[:, 0])
     accepted, alpha, whitener, step = ops.while_loop(lambda done, *_: ~done, attempt, first, MOST_TRIES if gain else 1)
-    state.move(ops.where(accepted, step, 0), constrain=True)
+    if gain is None:
+        p.check(accepted, alpha, _indefinite)
+    state.assign(state.constrained(state.moved(_projected(state, ops.where(accepted, step, 0)))))
     state.covariance.update(Measurement(h, g, whitener, alpha, accepted, growth, drift))
     state.skipped.assign_add(~accepted)
 
@@ -75,18 +101,23 @@ class Update:
             self._learn(data, [ops.where(real[:, None], x, 0) for x in weights], ops.cast(ops.sum(real), "float64"))
 
         parts = ops.reshape(ops.arange(updates * size), (updates, size))
-        take(parts[0]) if updates == 1 else ops.map(take, parts)
+        if updates == 1:
+            take(parts[0])
+        else:
+            ops.map(take, parts)
 
     def _start(self) -> None:
-        state, variances = self.state, []
+        state, started = self.state, set[Any]()
         state.keep_noise_for(sum(output.units for output in self.outputs))
-        for output, before in zip(self.outputs, ops.split(state.noise[0], self.unit_cuts), strict=True):
+        variances = ops.split(state.spread, self.unit_cuts)
+        for index, output in enumerate(self.outputs):
             if isinstance(output, Regression):
-                variances.append(target_variance(output, before, state.samples.value))
-                if self.options.initial_covariance is None:
-                    fit_to_targets(state, output, before, variances[-1])
-        if variances:
-            state.noise.assign(ops.stack([ops.concatenate(variances), state.noise[1]]))
+                before = variances[index]
+                variances[index] = target_variance(output, before, state.samples.value)
+                if self.options.initial_covariance is None and output.end.kernel not in started:
+                    started.add(output.end.kernel)  # outputs may share it
+                    fit_to_targets(state, output, before, variances[index])
+        state.spread.assign(ops.concatenate(variances))
 
     def _measure(self, sample: Any) -> list[Any]:
         """For each output, its signals and their extras, for one sample."""
@@ -95,22 +126,19 @@ class Update:
         measured = [
             each.measure(target, y[each.term.output]) for each, target in zip(self.outputs, targets, strict=True)
         ]
-        return [[ops.cast(ops.ravel(part), "float64") for part in pair] for pair in measured]
+        return list(tree.map_structure(lambda part: ops.cast(ops.ravel(part), "float64"), measured))
 
     def _whiten(self, measured: list[Any], weights: list[Tensor], samples: Tensor) -> list[Whitened]:
         """With the noise brought up to date first."""
-        levels, fixed = [], self.options.observation_noise
-        for output, (signal, _), weight, (spread, noise) in zip(
-            self.outputs, measured, weights, ops.split(self.state.noise, self.unit_cuts, 1), strict=True
-        ):
-            if isinstance(output, Regression):
-                noise = (
-                    ops.full_like(noise, fixed) if fixed else output.next_noise(signal, weight, noise, spread, samples)
-                )
-            levels.append(noise)
-        self.state.noise.assign(ops.stack([self.state.noise[0], ops.concatenate(levels)]))
-        parts = zip(self.outputs, measured, weights, levels, strict=True)
-        return [output.whiten(signal, extra, weight, noise) for output, (signal, extra), weight, noise in parts]
+        spreads, levels = (ops.split(x, self.unit_cuts) for x in (self.state.spread, self.state.noise))
+        for i, output in enumerate(self.outputs):
+            if fixed := self.options.observation_noise:
+                levels[i] = ops.full_like(levels[i], fixed)
+            elif isinstance(output, Regression):
+                levels[i] = output.next_noise(measured[i][0], weights[i], levels[i], spreads[i], samples)
+        self.state.noise.assign(ops.concatenate(levels))
+        parts = zip(self.outputs, measured, levels, strict=True)
+        return [output.whiten(signal, extra, noise) for output, (signal, extra), noise in parts]
 
     def _chosen_columns(self) -> Tensor:
         """All of them or, if they are too many, one at random from each of as many stretches as can be taken."""
@@ -129,7 +157,8 @@ class Update:
             with GradientTape() as tape:
                 measured = self._measure(sample)
                 signals = ops.concatenate([signal for signal, _ in measured])
-            return measured, state.flat(tape_jacobian(tape, signals, state.weights, chosen), 1)
+            gradients = ops.vectorized_map(partial(element_gradient, tape, signals, state.weights), chosen)
+            return measured, state.flat(gradients, 1)
 
         def rows(parts: Sequence[Tensor]) -> Tensor:
             return ops.ravel(gather(ops.concatenate(parts, 1), chosen, 1))
@@ -141,11 +170,10 @@ class Update:
         weight = rows(weights)
         root = ops.sqrt(weight / rows(variances))
         h = state.rescaled(ops.reshape(jacobian, (len(root), -1)))
-        h, e = (
-            ops.where(weight[:, None] != 0, h * ops.cast(root[:, None], h.dtype), 0),
-            ops.where(weight != 0, -root * rows(pulls), 0),
-        )
-        penalty = next_penalty(self.options, state, ops.mean(ops.stack(strengths)) * (len(chosen) / self.columns))
+        h = ops.where(weight[:, None] != 0, h * ops.cast(root[:, None], h.dtype), 0)
+        e = ops.where(weight != 0, -root * rows(pulls), 0)
+        share = samples / len(self.outputs[0].targets) * (len(chosen) / self.columns)  # of the batch's rows
+        penalty = next_penalty(self.options, state, ops.mean(ops.stack(strengths)) * share)
         if penalty:
             h, e = ops.concatenate([h, state.rescaled(penalty.jacobian())]), ops.concatenate([e, penalty.residuals()])
 
@@ -156,7 +184,7 @@ class Update:
 
         def gain(step: Tensor) -> Any:
             with trial():
-                state.move(step)
+                state.assign(state.moved(step))
                 return before - cost(ops.vectorized_map(self._measure, data))
 
         before = cost(measured)

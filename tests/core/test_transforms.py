@@ -84,3 +84,52 @@ def test_a_jacobian_is_that_of_finite_differences():
     assert by_x.shape == (2, 4, 2, 3)
     assert_close((sum_by_x, sum_by_w), (np.ones((2, 3)), np.zeros((3, 4))))
     assert_close(jacobian(grad(lambda x: ops.sum(x**3)))(x[0]), np.diag(6 * x[0]))
+
+
+def test_no_gradient_passes_through_an_assignment(run):
+    total = lamella.Variable(1.0, trainable=False)
+
+    def function(x):
+        y = total * x
+        total.assign_add(x)
+        return y
+
+    assert_close(run(grad(lambda x: ops.sum(vmap(function)(x))), np.float32([1, 2, 3])), np.array([1, 2, 4]))
+    with pytest.warns(errors.EagerWarning, match="which a loop assigns"):
+        assert lamella.jit(lambda x: grad(lambda _: ops.sum(ops.map(function, x)))(total))(np.float32([1, 2])) == 3
+
+
+def test_rules_that_a_step_cannot_hold_run_eagerly():
+    def scaled(w, factor):
+        return lamella.custom_gradient(lambda w: (w * 1, lambda dy: dy * factor()))(w)
+
+    x, seed = np.float32([1, 2, 3]), random.SeedGenerator(0)
+    with pytest.warns(errors.EagerWarning, match="gradient rule"):
+        total = lamella.jit(lambda x: grad(lambda w: ops.sum(vmap(lambda s: scaled(w, lambda: s))(x)))(1.0))(x)
+    with pytest.warns(errors.EagerWarning, match="gradient rule"):
+        noise = lamella.jit(
+            grad(lambda x: ops.sum(vmap(lambda s: scaled(s, lambda: random.uniform((), seed=seed)))(x)))
+        )(x)
+    assert (total.item(), len(set(noise.numpy()))) == (6, 3)
+
+
+@pytest.mark.cpu
+def test_what_slices_share_is_not_copied(compiled):
+    def function(x, ws):
+        def step(carry, w):
+            return (ops.tanh(carry[1] @ carry[0]), carry[1] @ w), None
+
+        return ops.scan(step, (x, ws[0]), ws)[0][0]
+
+    x, ws = floats(300, 64), floats(3, 64, 64) / 8
+    assert_close(
+        vmap(function, (0, None))(x, ws)[:2], np.stack([function(ops.array(row), ops.array(ws)) for row in x[:2]])
+    )
+    assert compiled()[0].plan(()).size < 8 * x.nbytes
+
+
+@pytest.mark.cpu
+def test_a_tall_jacobian_takes_little_memory(compiled):
+    t = np.linspace(0, 1, 3001, dtype="float32")
+    assert_close(jacobian(lambda p: p[0] * ops.exp(p[1] * t))(np.float32([2, 0])), np.c_[np.ones(3001), 2 * t])
+    assert compiled()[0].plan(()).size < t.nbytes * len(t) / 4

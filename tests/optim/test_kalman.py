@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from scipy import optimize
 
 import lamella
 from benchmarks.kalman_tasks import TASKS, friedman
@@ -122,6 +123,7 @@ def test_a_large_model_trains_within_its_budget():
     tracemalloc.start()
     try:
         loss = model.fit(*smooth(), batch_size=100, epochs=2, verbose=0).history["loss"][-1]
+        assert model.predict(floats(100, 4), 100, verbose=0, return_std=True)[1].min() > 0
         assert tracemalloc.get_traced_memory()[1] < 2**26
     finally:
         tracemalloc.stop()
@@ -213,16 +215,46 @@ def test_l2_leads_to_the_optimum_of_the_regularized_loss():
     assert_close(flat(model), np.linalg.solve(x.T @ x / 64 + 0.5 * np.eye(40), x.T @ y / 64), 1e-3)
 
 
-def test_l1_finds_the_zeros_and_constraints_hold():
+def test_l1_finds_the_zeros():
     x, y = problem(256)
     model = linear(4, EKF(), kernel_regularizer=lamella.regularizers.L1(0.5))
     model.set_weights([np.ones((4, 1)), [0]])  # a weight at exactly 0 would be held there
     model.fit(x, y, epochs=10, verbose=0)
     lasso = pytest.importorskip("sklearn.linear_model").Lasso(0.25).fit(x, y)
     assert_close(flat(model)[:4], lasso.coef_, 0.05)
-    model = linear(4, EKF(), kernel_constraint="non_neg")
-    model.fit(x, -y, verbose=0)
-    assert flat(model)[:4].min() == 0
+
+
+def test_constraints_lead_to_the_constrained_optimum():
+    x = floats(256, 1, dtype="float64") + 0.3 * floats(256, 4, seed=1)
+    y, model = x @ [2, -1, 1, -0.5], linear(4, EKF(), kernel_constraint="non_neg", use_bias=False)
+    model.fit(x, y, epochs=10, verbose=0)
+    assert flat(model).min() >= 0
+    assert_close(flat(model), optimize.nnls(x, y)[0], 0.05)
+
+
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum", "mean_with_sample_weight"])
+def test_l2_weighs_as_much_as_in_the_loss(reduction):
+    (x, y), weights = problem(32), 3.0 * (np.arange(32) % 4 == 0)
+    model = linear(
+        4, exact(p=1e6), losses.MeanSquaredError(reduction=reduction), kernel_regularizer="l2", use_bias=False
+    )
+    model.train_on_batch(x, y, weights)
+    share = weights / {"sum": 1, "mean_with_sample_weight": 24}.get(reduction, 32)
+    assert_close(flat(model), np.linalg.solve(x.T * share @ x + 0.01 * np.eye(4), x.T * share @ y), 1e-5)
+
+
+def test_the_options_of_cross_entropies_are_honoured():
+    def trained(loss, y, rows=slice(None), activation="softmax", **options):
+        model = linear(4, exact(r=None), loss, 3, activation=activation)
+        model.train_on_batch(floats(9, 4, dtype="float64")[rows], y[rows], **options)
+        return flat(model)
+
+    labels, sparse = np.arange(9) % 3, losses.SparseCategoricalCrossentropy
+    smooth = losses.CategoricalCrossentropy(label_smoothing=0.3)
+    assert_close(trained(smooth, np.eye(3)[labels]), trained("categorical_crossentropy", 0.7 * np.eye(3)[labels] + 0.1))
+    assert_close(trained(sparse(from_logits=True), labels, activation=None), trained(sparse(), labels))
+    assert_close(trained(sparse(ignore_class=2), labels), trained(sparse(), labels, labels < 2))
+    assert_close(trained(sparse(), labels, class_weight={2: 0}), trained(sparse(), labels, labels < 2))
 
 
 # Real models
@@ -240,6 +272,42 @@ def test_targets_need_no_scaling(factor, shift):
     task = friedman()
     task.y = task.y * factor + shift
     assert task.errors(lamella, "ekf", 0, 3)[-1] / factor < task.marks[0]
+
+
+@pytest.mark.parametrize(
+    "end", [lambda: layers.Reshape(()), lambda: layers.Dropout(0.001), lambda: layers.Activation("softplus")]
+)
+def test_targets_need_no_scaling_whatever_ends_the_model(end):
+    (x, y), model = smooth(), lamella.Sequential([Input((4,)), layers.Dense(8, "tanh"), layers.Dense(1), end()])
+    model.compile("ekf", "mse")
+    model.fit(x, 100 * y + 500, epochs=10, verbose=0)
+    assert model.evaluate(x, 100 * y + 500, verbose=0) ** 0.5 < 10
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_a_first_batch_that_says_nothing_does_no_harm(weight):
+    (x, y), model = smooth(), mlp()
+    model.train_on_batch(x[:32], np.full(32, 3.0), np.full(32, weight))
+    model.fit(x, 1e4 * y + 1e5, epochs=5, verbose=0)
+    assert model.evaluate(x, 1e4 * y + 1e5, verbose=0) ** 0.5 < 500
+
+
+def test_outputs_that_share_a_layer_and_outputs_by_name():
+    (x, y), inputs, net = smooth(), Input((4,)), mlp()
+    model = lamella.Model(inputs, [net(inputs), net(-inputs)])
+    model.compile("ekf", "mse")
+    assert model.fit(x, [1e-4 * y, -1e-4 * y], epochs=5, verbose=0).history["loss"][-1] ** 0.5 < 1e-5
+    model = lamella.Model(inputs, {"p": layers.Dense(1)(inputs), "q": layers.Dense(1)(inputs)})
+    model.compile("ekf", {"q": "mse", "p": "mse"})
+    model.fit(x, {"p": floats(320, seed=1), "q": 1000 * floats(320, seed=2)}, verbose=0)
+    deviations = model.predict(x, verbose=0, return_std=True)[1]
+    assert_close((deviations["p"].mean(), deviations["q"].mean() / 1000), (1, 1), 0.1)
+
+
+def test_dropout_masks_differ_between_samples_and_updates():
+    model = mlp("ekf", "mse", dropout := layers.Dropout(0.5))
+    model.train_on_batch(*smooth())
+    assert dropout.seed_generator.state.numpy()[1] > 320
 
 
 def test_the_check_of_each_step_tames_unscaled_inputs():
@@ -347,6 +415,7 @@ def test_intervals_cover_about_what_they_claim():
     model.fit(task.x[:2000], task.y[:2000], epochs=3, verbose=0)
     mean, deviation = model.predict(task.x[2000:], batch_size=300, verbose=0, return_std=True)
     assert_close(mean, model.predict(task.x[2000:], verbose=0))
+    assert model.predict(task.x[:0], verbose=0, return_std=True)[1].shape == (0, 1)
     assert 0.9 < (abs(mean - task.y[2000:]) < 1.96 * deviation).mean() < 0.99
 
 
@@ -398,6 +467,18 @@ def test_resuming_is_exact(covariance, tmp_path):
         each.fit(x, y, shuffle=False, verbose=0)
         results.append((before, each.get_weights(), each.optimizer.variables))
     assert_same(results[:2], [results[2]] * 2)
+
+
+def test_weights_saved_before_training_start_it_afresh(tmp_path):
+    (x, y), model = smooth(), mlp()
+    model.save_weights(tmp_path / "m.weights.h5")
+    first = model.fit(x, y, shuffle=False, verbose=0).history
+    model.load_weights(tmp_path / "m.weights.h5")
+    assert model.fit(x, y, shuffle=False, verbose=0).history == first
+    model.save_weights(tmp_path / "m.weights.h5")
+    with pytest.warns(UserWarning, match="does not resume"):
+        (small := mlp(EKF(memory_budget=100))).load_weights(tmp_path / "m.weights.h5")
+    assert_same(small.get_weights(), model.get_weights())
 
 
 def test_other_weights_start_it_afresh():
@@ -454,8 +535,15 @@ def fitted(model, **options):
         (lambda: fitted(mlp("ekf", "mse", layers.Dense(2, activity_regularizer="l2"))), "add_loss"),
         (lambda: fitted(OwnLoss([layers.Dense(1)])), "compute_loss"),
         (lambda: fitted(mlp("ekf", "mse", layers.Dense(2, kernel_regularizer=ops.sum))), "regularizer"),
-        (lambda: fitted(mlp(EKF(covariance="full"), "mse", layers.Dense(5000))), "MiB .* covariance='low_rank'"),
-        (lambda: fitted(mlp(EKF(memory_budget=1000))), "MiB .* another optimizer"),
+        (lambda: fitted(mlp(EKF(covariance="full"), "mse", layers.Dense(5000))), "bytes .* covariance='low_rank'"),
+        (lambda: fitted(mlp(EKF(memory_budget=1000))), "bytes .* another optimizer"),
+        (lambda: fitted(mlp("ekf", "mse", layers.Activation(lambda z: z - ops.mean(z, 0)))), "affect each other"),
+        (lambda: fitted(mlp(fitted(mlp()).optimizer)), "another model"),
+        (lambda: fitted(mlp(), sample_weight=-np.ones(320)), "weight of -1.0"),
+        (
+            lambda: EKF(1.0).apply_jacobians([1e5 * floats(20, 2)], [lamella.Variable([0.0, 0.0])], np.ones(20)),
+            "float64",
+        ),
         (lambda: EKF(learning_rate=0.1), "no learning rate"),
         (lambda: setattr(EKF(), "learning_rate", 0.1), "its own steps"),
         (lambda: EKF(covariance="diagonal"), "per_variable"),

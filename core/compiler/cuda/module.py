@@ -51,10 +51,15 @@ class Module:
             body, blocks = resident(statement, Expressions(pointers), likely)
         sizes = sorted(_free_symbols(statement) | symbols(*(x.size for x in used if x in self.streamed)))
         lines = ["if (frame[FAILED] || !frame[COMMIT]) return;"] * commits + ["const Index block = blockIdx.x;"]
+        lines += [f"__shared__ int64 shared[{THREADS}];"] * (
+            "parts" in body
+        )  # all reductions of a loop take turns with it
+        exchanged = buffers(statement.writes) if isinstance(statement, Loop) else []
         lines += [f"const Index {name} = {name}_value;" for name in sizes]
         for buffer, name in pointers.items():
             advance = f" + frame[STEP] * {formula(buffer.size)}" if buffer in self.streamed else ""
-            lines.append(f"{buffer.dtype}* __restrict__ {name} = ({buffer.dtype}*)frame[{name}_slot]{advance};")
+            alone = "" if buffer in exchanged else "__restrict__"
+            lines.append(f"{buffer.dtype}* {alone} {name} = ({buffer.dtype}*)frame[{name}_slot]{advance};")
         parameters = ["int64* frame", *(f"int64 {name}_slot" for name in pointers.values())]
         parameters += [f"int64 {name}_value" for name in sizes]
         text = "\n".join([f"({', '.join(parameters)}) {{", *lines, body, "}"])

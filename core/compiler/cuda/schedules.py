@@ -52,7 +52,7 @@ def _reduction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int], thre
     lane, own, apart = (f"t % {lanes}", f"t / {lanes}", 1) if along else (f"t / {group}", f"t % {group}", group)
     left, right = Scalar("left", (), dtype), Scalar("right", (), dtype)
     combined = code.value(kernel.combine.scalar(left, right), {left: "a", right: "b"})
-    body = f"""__shared__ {dtype} parts[{THREADS}];
+    body = f"""{dtype}* parts = ({dtype}*)shared;
         auto combine = [&]({dtype} a, {dtype} b) {{ return {combined}; }};
         const int t = threadIdx.x, lane = {lane};
         const Index point = block * {group} + {own};
