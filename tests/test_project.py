@@ -27,7 +27,8 @@ def test_every_package_is_listed():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     found = {file.parent.relative_to(ROOT) for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")}
-    assert set(setup["options"]["packages"].split()) == {"lamella", *(".".join(("lamella", *x.parts)) for x in found)}
+    found |= {file.parent.relative_to(ROOT / "api") for file in (ROOT / "api").rglob("*.py")}
+    assert set(setup["options"]["packages"].split()) == {".".join(("lamella", *x.parts)) for x in found}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,3 @@
+"""Layers that prepare data: images, numbers, categories and text."""
+
+__all__: list[str] = []
