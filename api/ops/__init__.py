@@ -14,7 +14,8 @@ from lamella.core.ops.creation import (
     arange, array, convert_to_numpy, convert_to_tensor, eye, full, full_like, is_tensor, ones, ones_like, zeros,
     zeros_like,
 )
-from lamella.core.ops.indexing import flip, get_item, pad, set_diag, slice, take, take_along_axis
+from lamella.core.ops.einstein import einsum
+from lamella.core.ops.indexing import flip, get_item, pad, repeat, set_diag, slice, take, take_along_axis, tril, triu
 from lamella.core.ops.loops import foldl, foldr, map, recurrent, scan, vectorized_map
 from lamella.core.ops.nn import (
     elu, gelu, hard_sigmoid, leaky_relu, log_softmax, maxout, one_hot, relu, relu6, selu, sigmoid, silu, softmax,
@@ -36,15 +37,15 @@ __all__ = [
     "average_pool", "batch_indices_after_windowing", "batch_sizes_after_windowing", "bitwise_and", "bitwise_invert",
     "bitwise_or", "bitwise_xor", "broadcast_to", "cast", "ceil", "clip", "concatenate", "cond", "conv",
     "conv_transpose", "convert_to_numpy", "convert_to_tensor", "cos", "cumsum", "custom_gradient", "depthwise_conv",
-    "divide", "divide_no_nan", "dot", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatnonzero",
-    "flip", "floor", "floor_divide", "foldl", "foldr", "fori_loop", "full", "full_like", "gelu", "get_item", "greater",
-    "greater_equal", "hard_sigmoid", "is_tensor", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal",
-    "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "map",
-    "matmul", "max", "max_pool", "maximum", "maxout", "mean", "min", "minimum", "mod", "moveaxis", "multiply", "ndim",
-    "negative", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "power", "prod", "ravel", "reciprocal",
-    "recurrent", "relu", "relu6", "reshape", "round", "rsqrt", "scan", "selu", "separable_conv", "set_diag", "shape",
-    "sigmoid", "sign", "silu", "sin", "size", "slice", "softmax", "softplus", "softsign", "sort", "split", "sqrt",
-    "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "swish", "take",
-    "take_along_axis", "tanh", "tensordot", "tile", "transpose", "true_divide", "unstack", "var", "vectorized_map",
-    "where", "while_loop", "zeros", "zeros_like",
+    "divide", "divide_no_nan", "dot", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye",
+    "flatnonzero", "flip", "floor", "floor_divide", "foldl", "foldr", "fori_loop", "full", "full_like", "gelu",
+    "get_item", "greater", "greater_equal", "hard_sigmoid", "is_tensor", "isfinite", "isinf", "isnan", "leaky_relu",
+    "less", "less_equal", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "map", "matmul", "max", "max_pool", "maximum", "maxout", "mean", "min", "minimum", "mod", "moveaxis",
+    "multiply", "ndim", "negative", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "power", "prod",
+    "ravel", "reciprocal", "recurrent", "relu", "relu6", "repeat", "reshape", "round", "rsqrt", "scan", "selu",
+    "separable_conv", "set_diag", "shape", "sigmoid", "sign", "silu", "sin", "size", "slice", "softmax", "softplus",
+    "softsign", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
+    "swapaxes", "swish", "take", "take_along_axis", "tanh", "tensordot", "tile", "transpose", "tril", "triu",
+    "true_divide", "unstack", "var", "vectorized_map", "where", "while_loop", "zeros", "zeros_like",
 ]

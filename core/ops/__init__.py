@@ -4,6 +4,7 @@ from lamella.core.ops.arithmetic import *
 from lamella.core.ops.branches import *
 from lamella.core.ops.convolution import *
 from lamella.core.ops.creation import *
+from lamella.core.ops.einstein import *
 from lamella.core.ops.indexing import *
 from lamella.core.ops.loops import *
 from lamella.core.ops.nn import *

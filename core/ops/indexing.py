@@ -8,13 +8,13 @@ import numpy as np
 
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, promoted
-from lamella.core.dims import Dim, Size, assume_nonnegative, product, same_shape
+from lamella.core.dims import Dim, Size, assume_nonnegative, product, same, same_shape
 from lamella.core.dtypes import INTEGERS, ITEMSIZE, is_float
 from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import floor, where
-from lamella.core.ops.creation import eye
-from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_shape, as_size, moveaxis, ravel, reshape
+from lamella.core.ops.creation import arange, eye
+from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_shape, as_size, expand_dims, moveaxis, ravel, reshape
 from lamella.core.tensor import Tensor
 
 
@@ -171,3 +171,38 @@ def set_diag(x: TensorLike, diagonal: TensorLike) -> Tensor:
             "Give one value for each element of each diagonal."
         )
     return where(eye(x.shape[-2], x.shape[-1], 0, "bool"), diagonal[..., None] if wide else diagonal[..., None, :], x)
+
+
+def _triangle(who: str, x: Tensor, k: Any) -> Tensor:
+    """How far each element of the last two axes lies above the `k`-th diagonal."""
+    if x.ndim < 2:
+        raise ShapeError(f"{who} got shape {x.shape}, but expected at least two axes.")
+    return p.SUBTRACT(*promoted(arange(x.shape[-1]), arange(x.shape[-2])[:, None] + k))
+
+
+@deferrable
+def tril(x: TensorLike, k: int = 0) -> Tensor:
+    """The matrices with zeros above their `k`-th diagonals."""
+    x = as_tensor(x)
+    return where(_triangle("tril", x, k) <= 0, x, as_tensor(0, x.dtype))
+
+
+@deferrable
+def triu(x: TensorLike, k: int = 0) -> Tensor:
+    """The matrices with zeros below their `k`-th diagonals."""
+    x = as_tensor(x)
+    return where(_triangle("triu", x, k) >= 0, x, as_tensor(0, x.dtype))
+
+
+@deferrable
+def repeat(x: TensorLike, repeats: Any, axis: int | None = None) -> Tensor:
+    """Each element `repeats` times over along `axis`. Give one count, or one for each element."""
+    x = ravel(as_tensor(x)) if axis is None else as_tensor(x)
+    axis, counts = as_axis(axis or 0, x.ndim), as_shape(repeats)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    valid = all(map(assume_nonnegative, counts)) and (len(counts) == 1 or same(len(counts), size))
+    require(valid, "repeat", "repeats", repeats, f"one count or {size}, and none negative")
+    if len(counts) != 1:
+        return gather(x, as_tensor(np.repeat(np.arange(len(counts)), list(map(int, counts))), "int32"), axis)
+    copies = p.Broadcast((*before, size, counts[0], *after))(expand_dims(x, axis + 1))
+    return p.Reshape((*before, size * counts[0], *after))(copies)

@@ -1,6 +1,7 @@
 """Every op beside an independent reference. A new op is a new row."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import signal, special
@@ -244,6 +245,21 @@ CASES = {
     "matmul-int": Case(ops.matmul, np.matmul, [(3, 4), (4, 5)], kind="int32"),
     "dot": same_name("dot", shapes=[(2, 3), (4, 3, 5)]),
     "tensordot": same_name("tensordot", ([0, 2], [1, 0]), shapes=[(2, 3, 4), (4, 2, 5)]),
+    **{
+        f"einsum-{text}": Case(partial(ops.einsum, text), partial(np.einsum, text), shapes)
+        for text, *shapes in [
+            ("bqhd,bkhd->bhqk", (2, 3, 2, 4), (2, 5, 2, 4)),
+            ("de,btd->bte", (4, 5), (2, 3, 4)),
+            ("bhd,hde->bhe", (3, 2, 4), (2, 4, 5)),
+            ("...ji, ...kj", (2, 1, 4, 3), (3, 5, 4)),
+            ("ab,cd,bc,->da", (2, 3), (4, 5), (3, 4), ()),
+            ("ijiki,j->ki", (3, 2, 3, 4, 3), (1,)),
+            ("ii", (3, 3)),
+            ("ab,ab,c->a", (3, 4), (3, 4), (2,)),
+        ]
+    },
+    **{f"{name}-{k}": same_name(name, k, shapes=[(2, 3, 5)]) for name in ("tril", "triu") for k in (-1, 1)},
+    **{f"repeat-{args}": same_name("repeat", *args) for args in [(2,), (3, 0), ([2, 0, 1, 1, 3], -1)]},
     "conv": Case(ops.conv, conv, [(2, 5, 6, 2), (3, 2, 2, 5)]),
     "conv-strided": Case(
         lambda x, k: ops.conv(x, k, 2, "same"),
