@@ -20,6 +20,7 @@ TensorLike: TypeAlias = Any
 
 def as_array(x: Any, dtype: str | None = None) -> Array:
     """Plain data as an array of a supported type, not copied if it is one already."""
+    x = _from_pandas(x) if hasattr(x, "iloc") else x
     array = x if is_array(x) else np.asarray(x)
     if array.dtype == object and all(isinstance(item, Real | np.bool_) for item in array.flat):
         array = array.astype(dtype or floatx())  # as a table of mixed columns gives
@@ -35,6 +36,17 @@ def as_array(x: Any, dtype: str | None = None) -> Array:
         elif dtype == "int64" and not hasattr(x, "dtype") and np.all(array == array.astype("int32")):
             dtype = "int32"
     return array.astype(standardize_dtype(dtype), copy=False)
+
+
+def _from_pandas(table: Any) -> Array:
+    """Rows by position. Columns of mixed numeric types become floats, and missing values NaN."""
+    for column, dtype in table.dtypes.items() if table.ndim == 2 else [(table.name, table.dtype)]:
+        if getattr(getattr(dtype, "categories", None), "dtype", dtype).kind not in "biuf":
+            raise DTypeError(
+                f"lamella got the column {column!r} of dtype {dtype}, but expected numbers.\nEncode or drop it."
+            )
+    array = table.to_numpy()
+    return array if array.dtype != object else table.to_numpy("float64", na_value=np.nan)
 
 
 def as_tensor(x: TensorLike, dtype: Any = None) -> Tensor:

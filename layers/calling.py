@@ -113,8 +113,6 @@ def as_tensors(value: Any, float_type: str | None) -> Any:
     """Each array in a structure as a tensor, with floats in `float_type`. Masks stay on."""
 
     def convert(x: Any) -> Any:
-        if hasattr(x, "to_numpy"):
-            x = x.to_numpy(float_type or "float32")
         if not (isinstance(x, Tensor) or is_array(x) or (hasattr(x, "__array__") and np.ndim(x))):
             return x
         tensor = as_tensor(x)

@@ -1,6 +1,7 @@
 """Users' data as nested arrays that agree on their rows."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from lamella.core.errors import DTypeError, NonFiniteInputError, OutOfRangeError
 from lamella.core.operand import Concrete
 
 BLOCK = 1 << 16
+BLOCK_BYTES = 32 << 20
+"""About this much of the data on disk is read at a time."""
 
 
 class Data(NamedTuple):
@@ -25,9 +28,10 @@ class Data(NamedTuple):
     sample_weight: Any = None
 
     @classmethod
-    def of(cls, who: str, x: Any, y: Any = None, sample_weight: Any = None) -> "Data":
-        """Checks and converts. Arrays that are already in order are not copied."""
-        data = cls(*(_arrays(who, name, part) for name, part in zip(cls._fields, (x, y, sample_weight), strict=True)))
+    def of(cls, who: str, x: Any, y: Any = None, sample_weight: Any = None, *, lazily: bool = False) -> "Data":
+        """Checks and converts. Arrays that are already in order are not copied, nor, `lazily`, large ones on disk."""
+        parts = zip(cls._fields, (x, y, sample_weight), strict=True)
+        data = cls(*(_arrays(who, name, part, lazily) for name, part in parts))
         rows = {name: len(array) for name, array in data.named().items()}
         if x is None or not rows:
             raise ValueError(f"{who} got no inputs, but expected `x` to be an array, or a list or dict of them.")
@@ -56,7 +60,7 @@ class Data(NamedTuple):
             return tuple(self)
         return (self.x, self.y) if self.y is not None or isinstance(self.x, tuple) else self.x
 
-    def split(self, fraction: float) -> tuple["Data", "Data"]:
+    def split(self, fraction: float) -> tuple[range, range]:
         """The first rows, and the last `fraction` of them."""
         cut = math.floor(self.rows * (1 - fraction))
         require(
@@ -66,7 +70,14 @@ class Data(NamedTuple):
             fraction,
             f"a share that leaves some of the {self.rows} rows on each side",
         )
-        return self.take(slice(cut)), self.take(slice(cut, None))
+        for name, y in Data(None, self.y).named().items():
+            if not is_stored(y) and (unseen := _classes_only_after(to_host(y), cut)):
+                warnings.warn(
+                    f"The classes {unseen} of {name} are only in the last {self.rows - cut} rows, which "
+                    "validation_split holds out, so they are never trained on. Shuffle the rows before `fit`.",
+                    stacklevel=3,
+                )
+        return range(cut), range(cut, self.rows)
 
     def extreme_rows(self, count: int) -> Array:
         """Whole batches of the rows likeliest to be refused.
@@ -78,11 +89,11 @@ class Data(NamedTuple):
         rows = np.array([int(at) * len(x) // x.size for x, at in found] or [0], "int32")
         return np.resize(rows, math.ceil(len(rows) / count) * count)
 
-    def check_finite(self, who: str, rows: Any = None) -> None:
-        """Raises for the first NaN or infinity, among `rows` if they are given."""
+    def check_finite(self, who: str, rows: Any, numbers: Any = None) -> None:
+        """Raises for the first NaN or infinity among `rows`. The user knows each row by its entry in `numbers`."""
+        numbers = rows if numbers is None else numbers[rows]
         for name, array in self.named().items():
-            numbers = np.arange(len(array)) if rows is None else to_host(rows)
-            values = to_host(array if rows is None else array[rows])
+            values = to_host(array[rows])
             for row, *rest in np.argwhere(~np.isfinite(values))[:1].tolist():
                 raise NonFiniteInputError(
                     f"{who} got {values[row, *rest]} in {name}, at {[int(numbers[row]), *rest]}, but expected finite "
@@ -118,18 +129,35 @@ def _odd_labels(y: Array) -> list[Any]:
     return [(y == inner.min()).argmax(), (y == inner.max()).argmax()] if inner.size else []
 
 
-def _arrays(who: str, name: str, value: Any) -> Any:
+def _classes_only_after(y: Array, cut: int) -> list[int]:
+    """Targets count as classes if they are one-hot, or whole numbers from 0 or 1 up that repeat and leave no gap."""
+    if y.ndim > 2 or not y.size or (y[:64] != np.rint(y[:64], dtype=float)).any():
+        return []
+    if y.size > len(y):
+        new = y[cut:].any(0) & ~y[:cut].any(0)
+        return np.flatnonzero(new).tolist() if new.any() and ((y == 0) | (y == 1)).all() else []
+    if not 0 <= y.min() <= y.max() <= len(y) / 2 or ((labels := y.ravel().astype(int)) != y.ravel()).any():
+        return []
+    counts = np.bincount(labels)
+    new = (counts > 0) & (np.bincount(labels[:cut], minlength=len(counts)) == 0)
+    return np.flatnonzero(new).tolist() if counts[1:].all() else []
+
+
+def is_stored(value: Any) -> bool:
+    """Whether it is a memory map or an HDF5 data set too large to read at once."""
+    return (isinstance(value, np.memmap) or hasattr(type(value), "read_direct")) and value.nbytes > BLOCK_BYTES
+
+
+def _arrays(who: str, name: str, value: Any, lazily: bool) -> Any:
     if isinstance(value, Mapping):
-        return {key: _arrays(who, f"{name}[{key!r}]", item) for key, item in value.items()}
+        return {key: _arrays(who, f"{name}[{key!r}]", item, lazily) for key, item in value.items()}
     if isinstance(value, list | tuple) and value and not tree.is_numbers(value) and not isinstance(value[0], str):
         return (list if isinstance(value, list) else tuple)(
-            _arrays(who, f"{name}[{i}]", item) for i, item in enumerate(value)
+            _arrays(who, f"{name}[{i}]", item, lazily) for i, item in enumerate(value)
         )
-    if value is None:
-        return None
-    if hasattr(value, "to_numpy"):
-        value = _from_pandas(who, name, value)
-    elif not (is_array(value) or hasattr(value, "__array__") or isinstance(value, list | tuple | range | int | float)):
+    if value is None or (lazily and is_stored(value)):
+        return value
+    if not (is_array(value) or hasattr(value, "__array__") or isinstance(value, list | tuple | range | int | float)):
         raise DTypeError(
             f"{who} got a {type(value).__name__} as {name}, but expected an array, or a list or dict of them."
         )
@@ -140,18 +168,6 @@ def _arrays(who: str, name: str, value: Any) -> Any:
     if not array.ndim:
         raise ShapeError(f"{who} got the scalar {value} as {name}, but expected an array with one row for each sample.")
     return contiguous(array)
-
-
-def _from_pandas(who: str, name: str, table: Any) -> Array:
-    """Rows by position. Columns of mixed numeric types become floats."""
-    dtypes = dict(table.dtypes) if table.ndim == 2 else {table.name: table.dtype}
-    for column, dtype in dtypes.items():
-        if getattr(getattr(dtype, "categories", None), "dtype", dtype).kind not in "biuf":
-            raise DTypeError(
-                f"{who} got the column {column!r} of dtype {dtype} in {name}, but expected numbers.\nEncode or drop it."
-            )
-    array = table.to_numpy()
-    return array if array.dtype != object else table.to_numpy("float64", na_value=np.nan)
 
 
 def unpack_x_y_sample_weight(data: Any) -> tuple[Any, Any, Any]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +14,14 @@ import numpy as np
 from lamella.core import tree
 from lamella.core.compiler.function import Function
 from lamella.core.device import Array, to_host
-from lamella.core.errors import DTypeError, NonFiniteError, NonFiniteInputError, OutOfRangeError, ShapeError, require
+from lamella.core.errors import DTypeError, NonFiniteError, NonFiniteInputError, OutOfRangeError, ShapeError
 from lamella.core.random import new_seed
 from lamella.core.variable import transaction
 from lamella.models.callbacks import CallbackList, History, Logs, TerminateOnNaN
 from lamella.models.data import Data
 from lamella.models.objectives import flat_results
 from lamella.models.progress import Progress
+from lamella.models.sources import Block, Rows, Source
 
 if TYPE_CHECKING:
     from lamella.models.trainer import Trainer
@@ -29,37 +30,43 @@ CALL_SECONDS = 0.03
 """Compiled code runs for about this long at a time, so that progress shows and Ctrl-C is heard."""
 
 
-class Batches:
-    """A pass over `rows` rows that ends after `limit` steps. As in Keras, a limit alone sets the batch size."""
-
-    def __init__(self, who: str, rows: int, size: int | None, limit: int | None = None) -> None:
-        for name, value in ("batch_size", size), ("steps", limit):
-            require(
-                value is None or (hasattr(value, "__index__") and value > 0), who, name, value, "a positive integer"
-            )
-        self.who, self.rows, self.seconds_per_step = who, rows, math.inf
-        self.size = min(int(size or (math.ceil(rows / limit) if limit else 32)), rows)
-        whole = math.ceil(rows / self.size) if rows else 1
-        self.steps = min(int(limit or whole), whole)
-
-    def run(
-        self, phase: str, callbacks: CallbackList, step: Callable[[int, slice], Any], stopped: Callable[[], bool]
-    ) -> Iterator[tuple[int, Any]]:
-        """Calls `step(count, rows)` on whole batches, then on a short one. Yields the steps done, and each result."""
-        done, one_by_one = 0, callbacks.watch_batches(phase)
-        while done < self.steps and not stopped():
-            whole = min(self.steps, self.rows // max(self.size, 1)) - done
-            count = 1 if one_by_one else max(min(whole, int(CALL_SECONDS / self.seconds_per_step)), 1)
-            if one_by_one:
-                callbacks.call(f"on_{phase}_batch_begin", done, {})
-            start = time.perf_counter()
-            result = step(count, slice(done * self.size, (done + count) * self.size))
-            self.seconds_per_step = (time.perf_counter() - start + 1e-6) / count
-            if one_by_one:
-                logs = {"outputs": last_step(result)} if phase == "predict" else as_logs(result)
-                callbacks.call(f"on_{phase}_batch_end", done, logs)
-            done += count
-            yield done, result
+def run(
+    phase: str,
+    source: Source,
+    step: Callable[[int, Block], Logs],
+    callbacks: CallbackList,
+    progress: Progress,
+    stopped: Callable[[], bool],
+) -> None:
+    """One epoch. `step(count, block)` takes as many equal batches at once as time allows, and gives their logs."""
+    one_by_one = callbacks.watch_batches(phase)
+    with closing(source.begin()) as blocks:
+        progress.steps = source.steps
+        for block in blocks:
+            if phase != "predict":
+                _require_rows(block.who, len(block.rows))
+            start, size = 0, max(block.size, 1)
+            while start < max(len(block.rows), 1) and not stopped():
+                whole = (len(block.rows) - start) // size
+                count = 1 if one_by_one else max(min(whole, int(CALL_SECONDS / source.seconds_per_step)), 1)
+                if one_by_one:
+                    callbacks.call(f"on_{phase}_batch_begin", progress.done, {})
+                began = time.perf_counter()
+                try:
+                    logs = step(count, block._replace(rows=block.rows[start : start + count * size]))
+                except ValueError as error:
+                    if block.who != source.who and block.who not in str(error):
+                        error.add_note(f"This was in {block.who}.")
+                    raise
+                source.seconds_per_step = (time.perf_counter() - began + 1e-6) / count
+                if one_by_one:
+                    given = last_step(logs) if phase == "predict" else dict(logs)
+                    callbacks.call(f"on_{phase}_batch_end", progress.done, given)
+                start += count * size
+                progress.update(progress.done + count, {} if phase == "predict" else logs)
+            if stopped():
+                break
+    source.end()
 
 
 def last_step(stacks: Any) -> Any:
@@ -75,68 +82,74 @@ def as_logs(stacks: Any) -> Logs:
     }
 
 
-def _require_rows(who: str, data: Data) -> None:
-    if not data.rows:
+def _require_rows(who: str, rows: int) -> None:
+    if not rows:
         raise ValueError(f"{who} got 0 rows, but expected at least one.\nCheck the code that selects the data.")
 
 
-def run_checked(who: str, steps: Callable[..., Any], count: int, data: Data, rows: Array | None = None) -> Any:
-    """Takes steps on the data, or on its `rows`. If one is not finite because the data is not, says so."""
+def run_checked(steps: Callable[..., Any], count: int, block: Block, *args: Any) -> Any:
+    """Takes steps on `args`, which hold the block. If one fails because the data is not finite, says so."""
     try:
-        return steps(count, data) if rows is None else steps(count, rows, data)
+        return steps(count, *args)
     except (NonFiniteError, OutOfRangeError) as error:
-        data.check_finite(who, None if rows is None else rows.reshape(count, -1)[getattr(error, "steps_done", 0)])
+        block._replace(rows=block.indices().reshape(count, -1)[getattr(error, "steps_done", 0)]).check_finite()
         raise
 
 
-def one_step(who: str, function: Function, data: Data) -> Logs:
-    _require_rows(who, data)
-    logs = as_logs(run_checked(who, function.steps, 1, data))
+def checked_logs(function: Function, count: int, block: Block, data: Data) -> Logs:
+    logs = as_logs(run_checked(function.steps, count, block, data))
     if not _all_finite(logs):
-        data.check_finite(who)
+        block.check_finite()
     return logs
+
+
+def one_step(who: str, function: Function, data: Data) -> Logs:
+    _require_rows(who, rows := data.rows)
+    return checked_logs(function, 1, Block(who, data, range(rows), rows), data)
 
 
 def _all_finite(logs: Logs) -> bool:
     return all(math.isfinite(x) if isinstance(x, float) else np.isfinite(x).all() for x in logs.values())
 
 
-def evaluate(model: Trainer, data: Data, batches: Batches, callbacks: CallbackList, verbose: int) -> Logs:
-    _require_rows(batches.who, data)
+def evaluate(model: Trainer, source: Source, callbacks: CallbackList, verbose: int) -> Logs:
     model.reset_metrics()
     vars(model)["stop_evaluating"] = False
     callbacks.call("on_test_begin", {})
-    progress, function, logs = Progress(batches.steps, verbose), model._function("test"), {}
+    progress, function = Progress(source.steps, verbose), model._function("test")
     function.recheck(thoroughly=False)
+    logs: Logs = {}
 
-    def step(count: int, rows: slice) -> Any:
-        return function.steps(count, data.take(rows))
+    def step(count: int, block: Block) -> Logs:
+        nonlocal logs
+        return (logs := checked_logs(function, count, block, block.taken()))
 
-    for done, result in batches.run("test", callbacks, step, lambda: model.stop_evaluating):
-        progress.update(done, logs := as_logs(result))
-    if not _all_finite(logs):
-        data.check_finite(batches.who)
+    run("test", source, step, callbacks, progress, lambda: model.stop_evaluating)
     progress.finish(logs)
     callbacks.call("on_test_end", logs)
     return logs
 
 
-def predict(model: Trainer, function: Function, x: Any, batches: Batches, callbacks: CallbackList, verbose: int) -> Any:
+def predict(model: Trainer, function: Function, source: Source, callbacks: CallbackList, verbose: int) -> Any:
     vars(model)["stop_predicting"] = False
     callbacks.call("on_predict_begin", {})
-    progress, parts = Progress(batches.steps, verbose), []
+    progress, parts = Progress(source.steps, verbose), []
     function.recheck(thoroughly=False)
 
-    def step(count: int, rows: slice) -> Any:
-        return function.steps(count, tree.map_structure(lambda array: array[rows], x))
+    def step(count: int, block: Block) -> Logs:
+        parts.append(function.steps(count, block.taken().x))
+        return {"outputs": parts[-1]}
 
     def join(*stacks: Array) -> Array:
         rows = [to_host(s).reshape(math.prod(s.shape[:2]), *s.shape[2:]) for s in stacks]
+        if len(shapes := {part.shape[1:] for part in rows}) > 1:
+            raise ShapeError(
+                f"predict got rows of shapes {sorted(shapes)} from the model, but expected one shape, to join them.\n"
+                "Pad the batches alike, or call `predict_on_batch` on each."
+            )
         return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
-    for done, result in batches.run("predict", callbacks, step, lambda: model.stop_predicting):
-        parts.append(result)
-        progress.update(done, {})
+    run("predict", source, step, callbacks, progress, lambda: model.stop_predicting)
     progress.finish({})
     callbacks.call("on_predict_end", {})
     return tree.map_structure(join, *parts)
@@ -151,20 +164,20 @@ class Training:
     """One call of `fit`."""
 
     model: Trainer
-    data: Data
-    batches: Batches
+    source: Source
     shuffle: bool
-    validation: tuple[Data, Batches] | None
+    validation: Source | None
     validates: Callable[[int], bool]
     callbacks: CallbackList
     verbose: int
 
     def run(self, epochs: range, history: History) -> None:
         model, callbacks = self.model, self.callbacks
-        _require_rows("fit", self.data)
-        if self.validation:
-            _require_rows("fit's validation", self.validation[0])
-        self.generator, self.unseen = np.random.default_rng(new_seed()), np.empty(0, "int32")
+        for source in self.source, self.validation:
+            if isinstance(source, Rows):
+                _require_rows(source.who, source.rows)
+        generator = np.random.default_rng(new_seed())
+        self.source.resumes, self.source.shuffler = True, generator if self.shuffle else None
         self.quiet = any(isinstance(callback, TerminateOnNaN) for callback in callbacks.callbacks)
         vars(model).update(stop_training=False, history=history)
         callbacks.call("on_train_begin", {})
@@ -176,7 +189,8 @@ class Training:
             callbacks.call("on_epoch_begin", epoch, {})
             if epoch == epochs.start or callbacks.has_user_code:
                 model._recheck()
-            # Eager code cannot be rehearsed, since it may keep state in Python. Its first epoch is undone instead.
+            # Eager code may keep state in Python, and a stream cannot be seen whole, so neither can be rehearsed.
+            # The first epoch is undone instead.
             with transaction(_is_about_data) if epoch == epochs.start and not self.rehearse() else nullcontext():
                 logs = self.epoch(epoch)
             callbacks.call("on_epoch_end", epoch, logs)
@@ -187,46 +201,35 @@ class Training:
     def rehearse(self) -> bool:
         """Tries the rows likeliest to be refused without learning, so that bad data is found before any training.
 
-        False if a step is not compiled.
+        False if a step is not compiled, or some data is not in memory.
         """
-        rows = self.data.extreme_rows(self.batches.size)
+        if not (block := self.source.suspects()):
+            return False
         try:
-            if not run_checked(
-                "fit", self.model._function("train").rehearse, len(rows) // self.batches.size, self.data, rows
-            ):
+            rehearse, count = self.model._function("train").rehearse, len(block.rows) // block.size
+            if not run_checked(rehearse, count, block, block.rows, block.data):
                 return False
         except NonFiniteError as error:  # with finite data, the real steps decide
             if _is_about_data(error) and not self.quiet:
                 raise
         if self.validation:
-            data, batches = self.validation
-            rows = data.extreme_rows(batches.size)
-            if not (results := self.model._function("test").rehearse(len(rows) // batches.size, data.take(rows))):
+            block, function = self.validation.suspects(), self.model._function("test")
+            if not (block and (results := function.rehearse(len(block.rows) // block.size, block.taken()))):
                 return False
             if not all(np.isfinite(to_host(stack)).all() for stack in tree.flatten(results)):
-                data.check_finite(batches.who, rows)
+                block.check_finite()
         return True
 
-    def next_rows(self) -> Array:
-        """An epoch's rows. With `steps_per_epoch`, each epoch goes on from where the last one stopped."""
-        if not len(self.unseen):
-            self.unseen = np.arange(self.data.rows, dtype="int32" if self.data.rows < 2**31 else "int64")
-            if self.shuffle:
-                self.generator.shuffle(self.unseen)
-        rows, self.unseen = np.split(self.unseen, [self.batches.steps * self.batches.size])
-        return rows
-
     def epoch(self, epoch: int) -> Logs:
-        model, order, function = self.model, self.next_rows(), self.model._function("train")
-        batches = self.batches if len(order) == self.batches.rows else Batches("fit", len(order), self.batches.size)
-        progress, logs = Progress(batches.steps, self.verbose), {}
+        model, function, progress = self.model, self.model._function("train"), Progress(None, self.verbose)
+        logs: Logs = {}
 
-        def step(count: int, rows: slice) -> Any:
-            return run_checked("fit", function.steps, count, self.data, order[rows])
+        def step(count: int, block: Block) -> Logs:
+            nonlocal logs
+            return (logs := as_logs(run_checked(function.steps, count, block, block.indices(), block.data)))
 
         try:
-            for done, result in batches.run("train", self.callbacks, step, lambda: model.stop_training):
-                progress.update(done, logs := as_logs(result))
+            run("train", self.source, step, self.callbacks, progress, lambda: model.stop_training)
         except NonFiniteError as error:
             number = progress.done + getattr(error.__context__ or error, "steps_done", 0) + 1
             error.args = (f"Step {number} of epoch {epoch + 1} was not taken, and changed no weight. {error}",)
@@ -235,7 +238,7 @@ class Training:
             model.stop_training, logs = True, logs | {"loss": math.nan}
         if self.validation and self.validates(epoch + 1) and not math.isnan(np.mean(logs.get("loss", 0))):
             logs |= {
-                f"val_{name}": value for name, value in evaluate(model, *self.validation, self.callbacks, 0).items()
+                f"val_{name}": value for name, value in evaluate(model, self.validation, self.callbacks, 0).items()
             }
         progress.finish(logs)
         return logs

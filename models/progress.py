@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -33,30 +34,81 @@ def _number(value: Any) -> str:
 
 
 class Progress:
-    def __init__(self, steps: int, verbose: int) -> None:
+    """`steps` is None if it is unknown."""
+
+    bar_width, interval, unit_name = BAR_WIDTH, REDRAW_SECONDS, "step"
+
+    def __init__(self, steps: int | None, verbose: int) -> None:
         self.steps, self.verbose = steps, verbose
         self.done, self.width = 0, 0
         self.started = self.drawn = time.perf_counter()
 
     def update(self, done: int, logs: Logs) -> None:
         self.done, now = done, time.perf_counter()
-        if self.verbose == 1 and now - self.drawn >= REDRAW_SECONDS:
-            self.drawn = now
-            line = self._line((now - self.started) / done * (self.steps - done), logs)
+        if self.verbose == 1 and now - self.drawn >= self.interval:
+            self.drawn, spent = now, now - self.started
+            line = self._line(spent / done * max(self.steps - done, 0) if self.steps and done else spent, logs)
             # A line that wraps could not be overwritten.
             self._write(line[: shutil.get_terminal_size().columns - 1] if sys.stdout.isatty() else line, end="")
 
     def finish(self, logs: Logs) -> None:
         if self.verbose:
+            self.steps = self.steps or self.done
             self._write(self._line(time.perf_counter() - self.started, logs), end="\n")
 
     def _line(self, seconds: float, logs: Logs) -> str:
-        filled = BAR_WIDTH * self.done // max(self.steps, 1)
-        bar = f" [{'=' * filled:<{BAR_WIDTH}}]" if self.verbose == 1 else ""
-        pace = f"{_duration((time.perf_counter() - self.started) / max(self.done, 1))}/step"
-        parts = [f"{self.done:>{len(str(self.steps))}}/{self.steps}{bar}", f"{seconds:.0f}s", pace]
+        filled = min(self.bar_width * self.done // (self.steps or 1), self.bar_width)
+        bar = f" [{'=' * filled:<{self.bar_width}}]" if self.verbose == 1 and self.steps else ""
+        pace = f"{_duration((time.perf_counter() - self.started) / max(self.done, 1))}/{self.unit_name}"
+        total = "Unknown" if self.steps is None else str(self.steps)
+        parts = [f"{self.done:>{len(total)}}/{total}{bar}", f"{seconds:.0f}s", pace]
         return " - ".join(parts + [f"{name}: {_number(value)}" for name, value in logs.items()])
 
     def _write(self, line: str, end: str) -> None:
         print("\r" * bool(self.width) + line.ljust(self.width), end=end, flush=True)
         self.width = len(line)
+
+
+class Progbar:
+    """The progress line, for a loop of your own. `target` is the number of steps, or None.
+
+    Values are averaged over the steps, except `stateful_metrics`; or else only `stateless_metrics` are.
+    """
+
+    def __init__(
+        self,
+        target: int | None,
+        width: int = 20,
+        verbose: int = 1,
+        interval: float = 0.05,
+        stateful_metrics: Iterable[str] | None = None,
+        stateless_metrics: Iterable[str] | None = None,
+        unit_name: str = "step",
+    ) -> None:
+        one_list = stateful_metrics is None or stateless_metrics is None
+        require(one_list, "Progbar", "stateless_metrics", stateless_metrics, "None beside `stateful_metrics`")
+        self.target, self._line = target, Progress(target, verbosity("Progbar", verbose))
+        self._line.bar_width, self._line.interval, self._line.unit_name = width, interval, unit_name
+        self._listed, self._averages_listed = (
+            set(stateful_metrics or stateless_metrics or ()),
+            stateless_metrics is not None,
+        )
+        self._sums: dict[str, tuple[float, int]] = {}
+
+    def update(
+        self, current: int, values: Iterable[tuple[str, Any]] | None = None, finalize: bool | None = None
+    ) -> None:
+        """Moves to step `current`. The line ends at the target, or as `finalize` says."""
+        steps = max(current - self._line.done, 1)
+        for name, value in values or ():
+            averaged = (name in self._listed) == self._averages_listed
+            total, count = self._sums.get(name, (0.0, 0)) if averaged else (0.0, 0)
+            self._sums[name] = total + float(np.mean(np.asarray(value))) * steps, count + steps
+        logs = {name: total / count for name, (total, count) in self._sums.items()}
+        self._line.steps = self.target
+        self._line.update(current, logs)
+        if finalize or (finalize is None and self.target is not None and current >= self.target):
+            self._line.finish(logs)
+
+    def add(self, n: int, values: Iterable[tuple[str, Any]] | None = None) -> None:
+        self.update(self._line.done + n, values)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
@@ -25,11 +26,11 @@ from lamella.models import loop
 from lamella.models.callbacks import Callback, CallbackList, History, Logs
 from lamella.models.data import Data, unpack_x_y_sample_weight
 from lamella.models.lesson import ModelLesson, by_sample
-from lamella.models.loop import Batches
 from lamella.models.metrics import Metric
 from lamella.models.objectives import CompiledLoss, CompiledMetrics, flat_results
 from lamella.models.outputs import Outputs
 from lamella.models.progress import verbosity
+from lamella.models.sources import Rows, Source, check_stream, is_stream, source_of
 from lamella.optim import optimizer as optimizers
 from lamella.optim.optimizer import check_finite
 
@@ -238,23 +239,28 @@ class Trainer(Layer):
     def _stateful(self) -> Layer | None:
         return next((layer for layer in self._flatten_layers() if getattr(layer, "stateful", False)), None)
 
-    def _batches(self, who: str, rows: int, size: int | None, steps: int | None) -> Batches:
+    def _in_whole_batches(self, source: Source) -> Source:
         """A stateful layer would refuse a short last batch, but only after the others had changed its state."""
-        batches = Batches(who, rows, size, steps)
-        if batches.steps * batches.size > rows and (layer := self._stateful()):
+        if isinstance(source, Rows) and (source.steps or 0) * source.size > source.rows and (layer := self._stateful()):
             raise ShapeError(
-                f"{who} got {rows} rows in batches of {batches.size}, but expected only whole batches, since {layer} "
-                "is stateful.\nPass the `batch_size` that it was built for, and a number of rows that it divides."
+                f"{source.who} got {source.rows} rows in batches of {source.size}, but expected only whole batches, "
+                f"since {layer} is stateful.\n"
+                "Pass the `batch_size` that it was built for, and a number of rows that it divides."
             )
-        return batches
+        return source
 
-    def _weighted(self, data: Data, class_weight: Mapping[int, float] | None, rows: int) -> Data:
-        if class_weight is None:
-            return data
-        output = tree.flatten(
-            infer(Call(self, (tree.map_structure(lambda x: describe(as_tensor(x[:rows])), data.x),), {}))
-        )[0]
-        return data.class_weighted(class_weight, output.shape[-1] if output.ndim > 1 else None, output.ndim)
+    def _weigher(self, class_weight: Mapping[int, float], rows: int | None = None) -> Callable[[Data], Data]:
+        """What weights data by class. It finds the output's shape once, from the first `rows` that it sees."""
+        outputs: list[Any] = []
+
+        def weigh(data: Data) -> Data:
+            if not outputs:
+                inputs = tree.map_structure(lambda x: describe(as_tensor(x[:rows])), data.x)
+                outputs.extend(tree.flatten(infer(Call(self, (inputs,), {}))))
+            output = outputs[0]
+            return data.class_weighted(class_weight, output.shape[-1] if output.ndim > 1 else None, output.ndim)
+
+        return weigh
 
     def fit(
         self,
@@ -275,40 +281,49 @@ class Trainer(Layer):
         validation_batch_size: int | None = None,
         validation_freq: int | Collection[int] = 1,
     ) -> History:
-        """Trains on arrays, or on lists or dicts of them, with one sample on each row.
+        """Trains on arrays, or on lists or dicts of them, with one sample on each row; or on an iterable of batches.
 
         Args:
-            batch_size: 32 by default.
+            x: Arrays, tables, memory maps or HDF5 data sets. Or a `PyDataset`, a generator or another
+                iterable, whose items are `x`, `(x, y)` or `(x, y, sample_weight)`.
+            batch_size: 32 by default. An iterable sets its own.
             validation_split: The share of rows, from the end and before shuffling, that is held out.
-            validation_data: `(x, y)` or `(x, y, sample_weight)`.
+            validation_data: `(x, y)`, `(x, y, sample_weight)` or an iterable of batches.
             shuffle: By default true, unless a stateful layer carries each row's state into the next batch.
             class_weight: A factor on the loss for each class number.
             validation_freq: Validate after every so many epochs, or after those listed, counted from 1.
         """
         self._compiled("fit")
         _check_schedule(epochs, initial_epoch, shuffle, validation_split, validation_freq)
-        data, held_out = Data.of("fit", x, y, sample_weight), None
+        source, validation = source_of("fit", x, y, sample_weight, batch_size, steps_per_epoch), None
+        who, size = "fit's validation", validation_batch_size or batch_size
         if validation_data is not None:
-            valid = isinstance(validation_data, tuple | list) and 1 <= len(validation_data) <= 3
-            require(valid, "fit", "validation_data", type(validation_data), "(x, y) or (x, y, sample_weight)")
-            held_out = Data.of("fit's validation", *validation_data)
+            parts = (validation_data,) if is_stream(validation_data) else validation_data
+            valid = isinstance(parts, tuple | list) and 1 <= len(parts) <= 3
+            require(valid, "fit", "validation_data", type(parts), "(x, y), (x, y, sample_weight) or batches of them")
+            size = validation_batch_size if is_stream(parts[0]) else size
+            validation = source_of(who, *unpack_x_y_sample_weight(tuple(parts)), size, validation_steps)
         elif validation_split:
-            data, held_out = data.split(validation_split)
+            fix = f"0 with a {type(x).__name__}, which cannot be split: pass `validation_data`"
+            require(isinstance(source, Rows), "fit", "validation_split", validation_split, fix)
+            assert isinstance(source, Rows)
+            kept, held_out = source.data.split(validation_split)
+            validation = Rows(who, source.data, size, validation_steps, held_out)
+            source = Rows("fit", source.data, batch_size, steps_per_epoch, kept)
         mode, history = verbosity("fit", verbose), History()
-        batches = self._batches("fit", data.rows, batch_size, steps_per_epoch)
-        shuffle = not self._stateful() if shuffle is None else shuffle
-        validation = held_out and (
-            held_out,
-            self._batches("fit's validation", held_out.rows, validation_batch_size or batch_size, validation_steps),
-        )
 
         def validates(epoch: int) -> bool:
             return epoch in validation_freq if isinstance(validation_freq, Collection) else epoch % validation_freq == 0
 
-        hooks = self._callbacks(callbacks, history, verbose=verbose, epochs=epochs, steps=batches.steps)
-        training = loop.Training(
-            self, self._weighted(data, class_weight, batches.size), batches, shuffle, validation, validates, hooks, mode
-        )
+        check_stream(self._in_whole_batches(source), shuffle, epochs - initial_epoch)
+        if validation:
+            twice = islice(filter(validates, range(initial_epoch + 1, epochs + 1)), 2)
+            check_stream(self._in_whole_batches(validation), False, len(list(twice)))
+        if class_weight is not None:
+            source.weigh = self._weigher(class_weight, source.size if isinstance(source, Rows) else None)
+        shuffle = not self._stateful() if shuffle is None else shuffle
+        hooks = self._callbacks(callbacks, history, verbose=verbose, epochs=epochs, steps=source.steps)
+        training = loop.Training(self, source, shuffle, validation, validates, hooks, mode)
         training.run(range(initial_epoch, epochs), history)
         return history
 
@@ -325,10 +340,9 @@ class Trainer(Layer):
     ) -> Any:
         """The loss and the metrics over the data: a dict, a list in the order of `metrics_names`, or the loss alone."""
         self._compiled("evaluate")
-        data = Data.of("evaluate", x, y, sample_weight)
-        batches = self._batches("evaluate", data.rows, batch_size, steps)
-        hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=batches.steps)
-        return self._listed(loop.evaluate(self, data, batches, hooks, verbosity("evaluate", verbose)), return_dict)
+        source = self._in_whole_batches(source_of("evaluate", x, y, sample_weight, batch_size, steps))
+        hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=source.steps)
+        return self._listed(loop.evaluate(self, source, hooks, verbosity("evaluate", verbose)), return_dict)
 
     def predict(
         self,
@@ -345,11 +359,10 @@ class Trainer(Layer):
         Args:
             return_std: After training by the Kalman filter, gives `(outputs, their standard deviations)`.
         """
-        data = Data.of("predict", x)
-        batches = self._batches("predict", data.rows, batch_size, steps)
-        hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=batches.steps)
+        source = self._in_whole_batches(source_of("predict", x, None, None, batch_size, steps))
+        hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=source.steps)
         function = self._function("predict_with_std" if return_std else "predict")
-        return loop.predict(self, function, data.x, batches, hooks, verbosity("predict", verbose))
+        return loop.predict(self, function, source, hooks, verbosity("predict", verbose))
 
     def train_on_batch(
         self,
@@ -362,7 +375,7 @@ class Trainer(Layer):
         """Takes one step, and gives this batch's loss and metrics as `evaluate` does."""
         self._compiled("train_on_batch")
         data = Data.of("train_on_batch", x, y, sample_weight)
-        data = self._weighted(data, class_weight, data.rows)
+        data = data if class_weight is None else self._weigher(class_weight)(data)
         return self._listed(loop.one_step("train_on_batch", self._function("train_once"), data), return_dict)
 
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:

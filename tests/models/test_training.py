@@ -300,7 +300,7 @@ BAD_DATA = {
     "no rows": ({"x": X[:0], "y": Y[:0]}, "0 rows"),
     "text": ({"x": X.astype(str)}, "fit cannot use x: .* expected numbers"),
     "ragged": ({"x": [[1, 2], [3]]}, "fit cannot use x"),
-    "generator": ({"x": iter([X])}, "list_iterator as x"),
+    "generator": ({"x": iter([X])}, "`y` beside a list_iterator"),
     "no targets": ({"y": None}, "no target"),
     "one-hot": ({"y": np.eye(3)[Y]}, "one-hot"),
     "label": ({"y": spoiled(Y, 150, 3)}, "label 3.* from 0 to 2"),
