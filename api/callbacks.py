@@ -1,5 +1,12 @@
 """Code that runs during training."""
 
-from lamella.models.callbacks import Callback, History, TerminateOnNaN
+from lamella.models.callbacks.base import Callback, History, LambdaCallback, TerminateOnNaN
+from lamella.models.callbacks.checkpoint import ModelCheckpoint
+from lamella.models.callbacks.csv_logger import CSVLogger
+from lamella.models.callbacks.monitor import EarlyStopping
+from lamella.models.callbacks.rates import LearningRateScheduler, ReduceLROnPlateau
 
-__all__ = ["Callback", "History", "TerminateOnNaN"]
+__all__ = [
+    "CSVLogger", "Callback", "EarlyStopping", "History", "LambdaCallback", "LearningRateScheduler", "ModelCheckpoint",
+    "ReduceLROnPlateau", "TerminateOnNaN",
+]

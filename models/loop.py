@@ -180,6 +180,7 @@ class Training:
         self.source.resumes, self.source.shuffler = True, generator if self.shuffle else None
         self.quiet = any(isinstance(callback, TerminateOnNaN) for callback in callbacks.callbacks)
         vars(model).update(stop_training=False, history=history)
+        callbacks.expect_validation(self.validation is not None)
         callbacks.call("on_train_begin", {})
         logs: Logs = {}
         for epoch in epochs:

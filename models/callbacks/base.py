@@ -1,9 +1,12 @@
 """Code that runs at the boundaries of training, its epochs and its batches."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+from lamella.core.errors import ArgumentError, require, unknown
+
 Logs: TypeAlias = dict[str, Any]
+Hook: TypeAlias = Callable[..., Any] | None
 
 
 class Callback:
@@ -14,6 +17,7 @@ class Callback:
 
     model: Any = None
     params: Any = None
+    _has_validation = False
 
     def set_model(self, model: Any) -> None:
         self.model = model
@@ -60,6 +64,29 @@ class TerminateOnNaN(Callback):
     """Makes `fit` stop quietly at a step that is not finite, instead of raising. That step changes nothing."""
 
 
+class LambdaCallback(Callback):
+    """A callback made of functions, each under the name of its hook and with that hook's arguments."""
+
+    def __init__(
+        self,
+        on_epoch_begin: Hook = None,
+        on_epoch_end: Hook = None,
+        on_train_begin: Hook = None,
+        on_train_end: Hook = None,
+        on_train_batch_begin: Hook = None,
+        on_train_batch_end: Hook = None,
+        **others: Hook,
+    ) -> None:
+        given = {name: hook for name, hook in locals().items() if name.startswith("on_")} | others
+        known = [name for name in vars(Callback) if name.startswith("on_")]
+        for name, hook in given.items():
+            if name not in known:
+                raise ArgumentError(f"LambdaCallback: {unknown('hook', name, known)}")
+            if hook is not None:
+                require(callable(hook), "LambdaCallback", name, hook, "a function")
+                setattr(self, name, hook)
+
+
 class CallbackList:
     """Calls one hook of several callbacks."""
 
@@ -75,6 +102,11 @@ class CallbackList:
         for callback in self.callbacks:
             getattr(callback, hook)(*args)
 
+    def expect_validation(self, expected: bool) -> None:
+        """Lets a callback tell an epoch that skips validation from a `fit` that has none."""
+        for callback in self.callbacks:
+            callback._has_validation = expected
+
     def watch_batches(self, phase: str) -> bool:
         """Whether any needs a call around each batch of "train", "test" or "predict"."""
         kinds = [f"{phase}_batch", *["batch"] * (phase == "train")]
@@ -87,4 +119,6 @@ class CallbackList:
 
     @property
     def has_user_code(self) -> bool:
-        return any(not type(x).__module__.startswith("lamella.") for x in self.callbacks)
+        return any(
+            isinstance(x, LambdaCallback) or not type(x).__module__.startswith("lamella.") for x in self.callbacks
+        )
