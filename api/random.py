@@ -1,5 +1,5 @@
 """Random tensors."""
 
-from lamella.core.random import SeedGenerator, dropout, normal, randint, uniform
+from lamella.core.random import SeedGenerator, categorical, dropout, normal, randint, shuffle, truncated_normal, uniform
 
-__all__ = ["SeedGenerator", "dropout", "normal", "randint", "uniform"]
+__all__ = ["SeedGenerator", "categorical", "dropout", "normal", "randint", "shuffle", "truncated_normal", "uniform"]

@@ -11,10 +11,10 @@ import numpy as np
 
 from lamella.core import ops
 from lamella.core import primitives as p
-from lamella.core.convert import TensorLike, as_tensor
+from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import Shape, product
 from lamella.core.dtypes import is_float, standardize_dtype
-from lamella.core.errors import DTypeError, require
+from lamella.core.errors import DTypeError, NonFiniteError, require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
@@ -97,6 +97,42 @@ def normal(
     for order in range(13 if angle.dtype == "float32" else 21, 1, -2):
         sine = 1 - sine * angle * angle * (1 / (order * (order - 1)))
     return ops.add(mean, stddev * ops.sqrt(-2 * ops.log(1 - radius)) * angle * sine)
+
+
+def truncated_normal(
+    shape: Any, mean: TensorLike = 0.0, stddev: TensorLike = 1.0, dtype: Any = None, seed: Seed = None
+) -> Tensor:
+    """Normally distributed, within two deviations of the mean."""
+    target, slope = (2 * _unit(shape, dtype, seed)[0] - 1) * math.erf(math.sqrt(2)), 2 / math.sqrt(math.pi)
+    z = target / slope
+    for _ in range(3 if z.dtype == "float32" else 4):  # Halley's method inverts erf, so no draw is rejected
+        step = (ops.erf(z) - target) * ops.exp(z * z) / slope
+        z -= step / (1 + z * step)
+    return ops.add(mean, stddev * ops.clip(z * math.sqrt(2), -2, 2))
+
+
+@deferrable
+def categorical(logits: TensorLike, num_samples: Any, dtype: Any = "int32", seed: Seed = None) -> Tensor:
+    """For each row of `logits`, `num_samples` classes drawn with the chances `softmax(logits)`."""
+    (scores,) = floating(logits)
+    require(scores.ndim > 1, "categorical", "logits.shape", scores.shape, "(rows, classes)")
+    best = ops.max(scores, -1, keepdims=True)
+    p.check(
+        ops.isfinite(best),
+        best,
+        lambda x: NonFiniteError(f"categorical got a row whose greatest logit is {x}, but expected a finite one."),
+    )
+    unit = _unit((*scores.shape[:-1], num_samples, scores.shape[-1]), scores.dtype, seed)[0]
+    gumbel = -ops.log(-ops.log(ops.maximum(unit, 1e-30)))
+    return ops.cast(ops.argmax((scores - best)[..., None, :] + gumbel, -1), dtype)
+
+
+@deferrable
+def shuffle(x: TensorLike, axis: int = 0, seed: Seed = None) -> Tensor:
+    """The slices of `x` along `axis`, in a random order."""
+    x = as_tensor(x)
+    axis = ops.as_axis(axis, x.ndim)
+    return x if x.shape[axis] == 0 else ops.gather(x, ops.argsort(_unit(x.shape[axis], "float64", seed)[0]), axis)
 
 
 def randint(shape: Any, minval: TensorLike, maxval: TensorLike, dtype: Any = "int32", seed: Seed = None) -> Tensor:

@@ -53,6 +53,17 @@ class Ones(Initializer):
         return np.broadcast_to(np.float32(1), shape)
 
 
+@registry.add
+class Identity(Initializer):
+    """A matrix with `gain` on its diagonal."""
+
+    gain: float = 1.0
+
+    def _values(self, shape: tuple[int, ...]) -> Any:
+        require(len(shape) == 2, self, "shape", shape, "two axes")
+        return self.gain * np.eye(shape[0], shape[1])
+
+
 class _Random(Initializer):
     _: KW_ONLY
     seed: int | None = None

@@ -2,50 +2,60 @@
 
 from lamella.core.graph.autodiff import custom_gradient
 from lamella.core.ops.arithmetic import (
-    abs, absolute, add, bitwise_and, bitwise_invert, bitwise_or, bitwise_xor, cast, ceil, clip, cos, divide,
-    divide_no_nan, equal, erf, exp, expm1, floor, floor_divide, greater, greater_equal, isfinite, isinf, isnan, less,
-    less_equal, log, log1p, logical_and, logical_not, logical_or, logical_xor, maximum, minimum, mod, multiply,
-    negative, not_equal, power, reciprocal, round, rsqrt, sign, sin, sqrt, square, stop_gradient, subtract, tanh,
-    true_divide, where,
+    abs, absolute, add, arccos, arcsin, arctan, bitwise_and, bitwise_invert, bitwise_or, bitwise_xor, cast, ceil, clip,
+    cos, divide, divide_no_nan, equal, erf, exp, expm1, floor, floor_divide, greater, greater_equal, isfinite, isinf,
+    isnan, less, less_equal, log, log1p, logical_and, logical_not, logical_or, logical_xor, maximum, minimum, mod,
+    multiply, negative, not_equal, power, reciprocal, round, rsqrt, sign, sin, sqrt, square, stop_gradient, subtract,
+    tan, tanh, true_divide, where,
 )
+from lamella.core.ops.attention import dot_product_attention
 from lamella.core.ops.branches import cond, fori_loop, while_loop
 from lamella.core.ops.convolution import conv, conv_transpose, depthwise_conv, separable_conv
 from lamella.core.ops.creation import (
-    arange, array, convert_to_numpy, convert_to_tensor, eye, full, full_like, is_tensor, ones, ones_like, zeros,
-    zeros_like,
+    arange, array, convert_to_numpy, convert_to_tensor, eye, full, full_like, is_tensor, linspace, meshgrid, ones,
+    ones_like, zeros, zeros_like,
 )
 from lamella.core.ops.einstein import einsum
-from lamella.core.ops.indexing import flip, get_item, pad, repeat, set_diag, slice, take, take_along_axis, tril, triu
+from lamella.core.ops.entropy import binary_crossentropy, categorical_crossentropy, sparse_categorical_crossentropy
+from lamella.core.ops.indexing import (
+    flip, get_item, pad, repeat, roll, set_diag, slice, take, take_along_axis, tril, triu,
+)
 from lamella.core.ops.loops import foldl, foldr, map, recurrent, scan, vectorized_map
 from lamella.core.ops.nn import (
     elu, gelu, hard_sigmoid, leaky_relu, log_softmax, maxout, one_hot, relu, relu6, selu, sigmoid, silu, softmax,
     softplus, softsign, swish,
 )
+from lamella.core.ops.norms import norm, normalize
 from lamella.core.ops.pooling import average_pool, max_pool
 from lamella.core.ops.products import dot, matmul, outer, tensordot
 from lamella.core.ops.ragged import batch_indices_after_windowing, batch_sizes_after_windowing, flatnonzero
 from lamella.core.ops.reductions import (
-    all, amax, amin, any, argmax, argmin, argsort, cumsum, logsumexp, max, mean, min, prod, sort, std, sum, var,
+    all, amax, amin, any, argmax, argmin, argsort, cumsum, logsumexp, max, mean, min, prod, sort, std, sum, top_k, var,
 )
+from lamella.core.ops.scatter import scatter_update, segment_sum, slice_update
 from lamella.core.ops.shapes import (
     broadcast_to, concatenate, expand_dims, moveaxis, ndim, ravel, reshape, shape, size, split, squeeze, stack,
     swapaxes, tile, transpose, unstack,
 )
+from lamella.ops import linalg, nn
 
 __all__ = [
-    "abs", "absolute", "add", "all", "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "array",
-    "average_pool", "batch_indices_after_windowing", "batch_sizes_after_windowing", "bitwise_and", "bitwise_invert",
-    "bitwise_or", "bitwise_xor", "broadcast_to", "cast", "ceil", "clip", "concatenate", "cond", "conv",
-    "conv_transpose", "convert_to_numpy", "convert_to_tensor", "cos", "cumsum", "custom_gradient", "depthwise_conv",
-    "divide", "divide_no_nan", "dot", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye",
-    "flatnonzero", "flip", "floor", "floor_divide", "foldl", "foldr", "fori_loop", "full", "full_like", "gelu",
-    "get_item", "greater", "greater_equal", "hard_sigmoid", "is_tensor", "isfinite", "isinf", "isnan", "leaky_relu",
-    "less", "less_equal", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logsumexp", "map", "matmul", "max", "max_pool", "maximum", "maxout", "mean", "min", "minimum", "mod", "moveaxis",
-    "multiply", "ndim", "negative", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "power", "prod",
-    "ravel", "reciprocal", "recurrent", "relu", "relu6", "repeat", "reshape", "round", "rsqrt", "scan", "selu",
-    "separable_conv", "set_diag", "shape", "sigmoid", "sign", "silu", "sin", "size", "slice", "softmax", "softplus",
-    "softsign", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
-    "swapaxes", "swish", "take", "take_along_axis", "tanh", "tensordot", "tile", "transpose", "tril", "triu",
-    "true_divide", "unstack", "var", "vectorized_map", "where", "while_loop", "zeros", "zeros_like",
+    "abs", "absolute", "add", "all", "amax", "amin", "any", "arange", "arccos", "arcsin", "arctan", "argmax", "argmin",
+    "argsort", "array", "average_pool", "batch_indices_after_windowing", "batch_sizes_after_windowing",
+    "binary_crossentropy", "bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor", "broadcast_to", "cast",
+    "categorical_crossentropy", "ceil", "clip", "concatenate", "cond", "conv", "conv_transpose", "convert_to_numpy",
+    "convert_to_tensor", "cos", "cumsum", "custom_gradient", "depthwise_conv", "divide", "divide_no_nan", "dot",
+    "dot_product_attention", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatnonzero",
+    "flip", "floor", "floor_divide", "foldl", "foldr", "fori_loop", "full", "full_like", "gelu", "get_item", "greater",
+    "greater_equal", "hard_sigmoid", "is_tensor", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal",
+    "linalg", "linspace", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "map", "matmul", "max", "max_pool", "maximum", "maxout", "mean", "meshgrid", "min", "minimum", "mod",
+    "moveaxis", "multiply", "ndim", "negative", "nn", "norm", "normalize", "not_equal", "one_hot", "ones", "ones_like",
+    "outer", "pad", "power", "prod", "ravel", "reciprocal", "recurrent", "relu", "relu6", "repeat", "reshape", "roll",
+    "round", "rsqrt", "scan", "scatter_update", "segment_sum", "selu", "separable_conv", "set_diag", "shape", "sigmoid",
+    "sign", "silu", "sin", "size", "slice", "slice_update", "softmax", "softplus", "softsign", "sort",
+    "sparse_categorical_crossentropy", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
+    "subtract", "sum", "swapaxes", "swish", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k",
+    "transpose", "tril", "triu", "true_divide", "unstack", "var", "vectorized_map", "where", "while_loop", "zeros",
+    "zeros_like",
 ]

@@ -1,13 +1,15 @@
 """Element-by-element functions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
+from lamella import core
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating, promoted
 from lamella.core.dtypes import is_float
+from lamella.core.errors import ArgumentError
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.tensor import Tensor
 
@@ -23,7 +25,10 @@ def _lift(
     def binary(x1: TensorLike, x2: TensorLike) -> Any:
         return formula(*convert(x1, x2))
 
-    function: Callable[..., Tensor] = unary if arity == 1 else binary
+    def bitwise(x: TensorLike, y: TensorLike) -> Any:  # Keras names these operands differently
+        return formula(*convert(x, y))
+
+    function: Callable[..., Tensor] = unary if arity == 1 else bitwise if name.startswith("bitwise") else binary
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`{name}`, element by element."
     return deferrable(function)
@@ -41,9 +46,17 @@ def _or_logically(arithmetic: p.Elementwise, logical: p.Elementwise) -> Callable
     return lambda a, b: (logical if a.dtype == "bool" else arithmetic)(a, b)
 
 
+@overload
+def where(condition: TensorLike) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> Tensor: ...
 @deferrable
-def where(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> Tensor:
-    """`x1` where the condition holds, else `x2`."""
+def where(condition: TensorLike, x1: TensorLike = None, x2: TensorLike = None) -> Any:
+    """`x1` where the condition holds, else `x2`. With neither, the indices where it holds, one tensor an axis."""
+    if x1 is None and x2 is None:
+        return core.ops.coordinates(as_tensor(condition))
+    if x1 is None or x2 is None:
+        raise ArgumentError("where got one of `x1` and `x2`, but expected both or neither.")
     return p.WHERE(as_tensor(condition, "bool"), *promoted(x1, x2))
 
 
@@ -86,6 +99,10 @@ tanh = _lift("tanh", p.TANH, floating)
 erf = _lift("erf", p.ERF, floating)
 sin = _lift("sin", p.SIN, floating)
 cos = _lift("cos", p.COS, floating)
+tan = _lift("tan", lambda x: p.SIN(x) / p.COS(x), floating)
+arcsin = _lift("arcsin", p.ARCSIN, floating)
+arccos = _lift("arccos", p.ARCCOS, floating)
+arctan = _lift("arctan", p.ARCTAN, floating)
 
 equal = _lift("equal", p.EQUAL, arity=2)
 not_equal = _lift("not_equal", lambda a, b: p.INVERT(p.EQUAL(a, b)), arity=2)

@@ -5,20 +5,25 @@ from typing import Any
 import numpy as np
 
 from lamella.core import primitives as p
-from lamella.core.convert import TensorLike, as_tensor
+from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.device import Array
-from lamella.core.dims import Dim
-from lamella.core.dtypes import floatx, standardize_dtype
+from lamella.core.dims import Dim, assume_nonnegative
+from lamella.core.dtypes import floatx, is_float, standardize_dtype
 from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.operand import Concrete
-from lamella.core.ops.shapes import as_shape, as_size
+from lamella.core.ops.shapes import as_shape, as_size, moveaxis, ravel, reshape
 from lamella.core.tensor import Tensor
 
 
 @deferrable
-def convert_to_tensor(x: TensorLike, dtype: Any = None) -> Tensor:
+def convert_to_tensor(
+    x: TensorLike, dtype: Any = None, sparse: bool | None = None, ragged: bool | None = None
+) -> Tensor:
     """`x` as a tensor. Arrays keep their type; Python numbers become `floatx()` and int32."""
+    require(
+        not (sparse or ragged), "convert_to_tensor", "(sparse, ragged)", (sparse, ragged), "neither: tensors are dense"
+    )
     return as_tensor(x, dtype)
 
 
@@ -77,3 +82,35 @@ def eye(N: Any, M: Any = None, k: int = 0, dtype: Any = None) -> Tensor:
     """Ones on the `k`-th diagonal of an `N` by `M` matrix."""
     rows, columns = arange(as_size(N)), arange(as_size(N if M is None else M))
     return p.cast(rows[:, None] + k == columns, standardize_dtype(dtype))
+
+
+@deferrable
+def linspace(
+    start: TensorLike,
+    stop: TensorLike,
+    num: Any = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    """`num` evenly spaced values from `start` to `stop`, along a new axis. With `retstep`, their spacing too."""
+    num, natural = as_size(num), floating(start, stop)[0].dtype
+    require(assume_nonnegative(num), "linspace", "num", num, "at least 0")
+    first, last = as_tensor(start, "float64"), as_tensor(stop, "float64")  # so that whole values come out whole
+    gaps, dtype = as_tensor(num - bool(endpoint), "float64"), standardize_dtype(dtype or natural)
+    step = (last - first) / p.MAXIMUM(gaps, as_tensor(1, "float64"))
+    counts = reshape(p.Iota(num, "float64")(), (num, *[1] * step.ndim))
+    values = moveaxis(p.WHERE((counts == gaps) & (gaps > 0), last, first + counts * step), 0, axis)
+    values = p.cast(values if is_float(dtype) else p.FLOOR(values), dtype)
+    return (values, p.cast(p.WHERE(gaps > 0, step, as_tensor(np.nan, "float64")), natural)) if retstep else values
+
+
+@deferrable
+def meshgrid(*x: TensorLike, indexing: str = "xy") -> list[Tensor]:
+    """Each vector, repeated along the axes of the others. With "xy", the first two axes trade places."""
+    require(indexing in ("xy", "ij"), "meshgrid", "indexing", indexing, "'xy' or 'ij'")
+    vectors = [ravel(as_tensor(vector)) for vector in x]
+    axes = [1, 0, *range(2, len(x))] if indexing == "xy" and len(x) > 1 else range(len(x))
+    grid = p.Broadcast(tuple(vectors[axis].shape[0] for axis in axes))
+    return [grid(reshape(v, v.shape + (1,) * (len(x) - 1 - axis))) for v, axis in zip(vectors, axes, strict=True)]

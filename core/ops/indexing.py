@@ -8,10 +8,11 @@ import numpy as np
 
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, promoted
-from lamella.core.dims import Dim, Size, assume_nonnegative, product, same, same_shape
+from lamella.core.dims import Dim, Shape, Size, assume_nonnegative, product, same, same_shape
 from lamella.core.dtypes import INTEGERS, ITEMSIZE, is_float
 from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import deferrable
+from lamella.core.operand import Operand
 from lamella.core.ops.arithmetic import floor, where
 from lamella.core.ops.creation import arange, eye
 from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_shape, as_size, expand_dims, moveaxis, ravel, reshape
@@ -28,12 +29,16 @@ def check_range(values: Tensor, count: Size, who: str, fix: str, wrap: bool = Fa
     p.check(valid, values, lambda value: OutOfRangeError(f"{who} {value}, but expected a whole number {span}.\n{fix}"))
 
 
-def _checked_indices(indices: TensorLike, count: Size) -> Tensor:
+def as_indices(indices: TensorLike, who: str) -> Tensor:
     indices = as_tensor(indices)
     if indices.dtype not in INTEGERS:
-        raise DTypeError(f"take got indices of dtype {indices.dtype}, but expected integers.\nCast them to int32.")
-    indices = p.cast(indices, "int32" if ITEMSIZE[indices.dtype] < 4 or indices.dtype == "int32" else "int64")
-    check_range(indices, count, "take got the index", "Clip the indices, or make the axis longer.", wrap=True)
+        raise DTypeError(f"{who} got indices of dtype {indices.dtype}, but expected integers.\nCast them to int32.")
+    return p.cast(indices, "int32" if ITEMSIZE[indices.dtype] < 4 or indices.dtype == "int32" else "int64")
+
+
+def checked_indices(indices: TensorLike, count: Size, who: str = "take") -> Tensor:
+    indices = as_indices(indices, who)
+    check_range(indices, count, f"{who} got the index", "Clip the indices, or make the axis longer.", wrap=True)
     return where(indices < 0, indices + count, indices)
 
 
@@ -42,7 +47,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = None)
     """For each position of `indices`, the element of `x` that it names along `axis`."""
     x = ravel(as_tensor(x)) if axis is None else as_tensor(x)
     axis = as_axis(axis or 0, x.ndim)
-    return p.Gather(axis)(x, _checked_indices(indices, x.shape[axis]))
+    return p.Gather(axis)(x, checked_indices(indices, x.shape[axis]))
 
 
 @deferrable
@@ -50,7 +55,7 @@ def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     """The slices of `x` along `axis` that `indices` name. Negative ones count from the end."""
     x = ravel(as_tensor(x)) if axis is None else as_tensor(x)
     axis = as_axis(axis or 0, x.ndim)
-    return gather(x, _checked_indices(indices, x.shape[axis]), axis)
+    return gather(x, checked_indices(indices, x.shape[axis]), axis)
 
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -121,16 +126,48 @@ def get_item(x: TensorLike, key: Any) -> Tensor:
     return result
 
 
+def block_at(who: str, x: Tensor, start_indices: Any, shape: Any) -> tuple[list[Any], Shape]:
+    """The starts and sizes of a block that fits in `x`. A start that is known only at run time stays a tensor."""
+    given, wanted = list(start_indices) if np.iterable(start_indices) else [start_indices], as_shape(shape)
+    require(len(given) == len(wanted) == x.ndim, who, "shape", shape, f"{x.ndim} starts and sizes")
+    starts: list[Any] = [as_indices(at, who) if isinstance(at, Operand) else at for at in given]
+    starts = [at if isinstance(at, Tensor) and at.array is None else as_size(at) for at in starts]
+    sizes = tuple(n - as_size(at) if size == -1 else size for n, at, size in zip(x.shape, starts, wanted, strict=True))
+    for n, at, size in zip(x.shape, starts, sizes, strict=True):
+        least = 0 if isinstance(at, Tensor) else at
+        if not all(map(assume_nonnegative, (least, size, n - least - size))):
+            raise OutOfRangeError(
+                f"{who} got the start {at} for a block of {sizes}, but expected it to fit in {x.shape}."
+            )
+        if isinstance(at, Tensor):
+            check_range(at, n - size + 1, f"{who} got the start", "Clip it, so that the block fits.")
+    return starts, sizes
+
+
 @deferrable
 def slice(inputs: TensorLike, start_indices: Any, shape: Any) -> Tensor:
-    """The block of `shape` that begins at `start_indices`. A size of -1 reaches to the end."""
-    x, starts = as_tensor(inputs), as_shape(start_indices)
-    require(len(starts) == len(as_shape(shape)) == x.ndim, "slice", "shape", shape, f"{x.ndim} starts and sizes")
-    room = [size - start for size, start in zip(x.shape, starts, strict=True)]
-    sizes = tuple(left if size == -1 else size for size, left in zip(as_shape(shape), room, strict=True))
-    if not all(map(assume_nonnegative, (*starts, *sizes, *(a - b for a, b in zip(room, sizes, strict=True))))):
-        raise OutOfRangeError(f"slice got a block of {sizes} at {starts}, which does not fit in shape {x.shape}.")
-    return p.Slice(starts, (1,) * x.ndim, sizes)(x)
+    """The block of `shape` that begins at `start_indices`, which may be tensors. A size of -1 reaches to the end."""
+    x = as_tensor(inputs)
+    for axis, (start, size) in enumerate(zip(*block_at("slice", x, start_indices, shape), strict=True)):
+        if isinstance(start, Tensor):
+            x = gather(x, start + arange(size), axis)
+        elif size != x.shape[axis]:
+            x = p.slice_axis(x, axis, start, size)
+    return x
+
+
+@deferrable
+def roll(x: TensorLike, shift: Any, axis: Axes = None) -> Tensor:
+    """Moves the elements `shift` places along `axis`. Those that pass the end come in at the start."""
+    x, shifts = as_tensor(x), ravel(as_indices(shift, "roll"))
+    if axis is None:
+        return reshape(roll(ravel(x), shifts, 0), x.shape)
+    axes = np.ravel(axis)
+    require(len(shifts) == len(axes) or 1 in (len(shifts), len(axes)), "roll", "shift", shift, "one, or one an axis")
+    for i in range(max(len(shifts), len(axes)) if product(x.shape) != 0 else 0):
+        along = as_axis(axes[i % len(axes)], x.ndim)
+        x = gather(x, (arange(x.shape[along]) - shifts[i % len(shifts)]) % x.shape[along], along)
+    return x
 
 
 @deferrable
@@ -142,13 +179,27 @@ def flip(x: TensorLike, axis: Axes = None) -> Tensor:
 
 @deferrable
 def pad(x: TensorLike, pad_width: Any, mode: str = "constant", constant_values: TensorLike = None) -> Tensor:
-    """Surrounds `x` with a constant. `pad_width` is one `(before, after)` for each axis, or one for all."""
+    """Surrounds `x` with a constant, or its mirror image: "symmetric" repeats the edge, and "reflect" does not.
+
+    `pad_width` is one `(before, after)` for each axis, or one for all.
+    """
     x = as_tensor(x)
-    require(mode == "constant", "pad", "mode", mode, "'constant'")
+    require(mode in ("constant", "reflect", "symmetric"), "pad", "mode", mode, "'constant', 'reflect' or 'symmetric'")
+    require(
+        mode == "constant" or constant_values is None, "pad", "constant_values", constant_values, f"None for {mode!r}"
+    )
     widths: Sequence[Any] = np.broadcast_to(np.array(pad_width, dtype=object), (x.ndim, 2)).tolist()
     if not all(assume_nonnegative(as_size(width)) for pair in widths for width in pair):
         raise ShapeError(f"pad got pad_width={pad_width}, but expected no negative width.")
     shape = as_shape([before + size + after for (before, after), size in zip(widths, x.shape, strict=True)])
+    if mode != "constant":
+        edge = int(mode == "symmetric")
+        for axis, size in enumerate(x.shape):
+            if shape[axis] != size:
+                period = 2 * (size - 1 + edge)
+                phase = (arange(shape[axis]) - as_size(widths[axis][0])) % period
+                x = gather(x, where(phase < size, phase, period - edge - phase), axis)
+        return x
     place = p.Pad(as_shape([before for before, _ in widths]), (1,) * x.ndim, shape)
     if constant_values is None or product(shape) == 0:
         return place(x)

@@ -4,6 +4,7 @@ from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor
+from lamella.core.dims import product
 from lamella.core.dtypes import INTEGERS
 from lamella.core.errors import ShapeError, Untraceable, require
 from lamella.core.graph.graph import Graph
@@ -34,6 +35,12 @@ def _positions(times: Tensor) -> Tensor:
 def flatnonzero(x: TensorLike) -> Tensor:
     """The positions, in the flattened `x`, of its nonzero elements. Compiled, their number is a run-time size."""
     return _positions(as_tensor(x, "bool"))
+
+
+def coordinates(x: Tensor) -> tuple[Tensor, ...]:
+    """For each axis, the indices of the nonzero elements."""
+    flat = _positions(p.cast(x, "bool"))
+    return tuple(flat // product(x.shape[axis + 1 :]) % size for axis, size in enumerate(x.shape))
 
 
 def check_window(who: object, window: Any) -> None:

@@ -1,39 +1,66 @@
 """Functions that combine or order the elements along axes."""
 
 from collections.abc import Callable
+from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
-from lamella.core.dims import product
+from lamella.core.dims import assume_nonnegative, product
 from lamella.core.dtypes import ITEMSIZE
+from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import exp, isfinite, log, sqrt, square, stop_gradient, where
-from lamella.core.ops.shapes import Axes, as_axes, as_axis, expand_dims, ravel, reshape
+from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_size, expand_dims, ravel, reshape
 from lamella.core.tensor import Tensor
 
 
-def _reduction(name: str, combine: p.Elementwise, prepare: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    def function(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        x = prepare(as_tensor(x))
-        axes = tuple(sorted(as_axes(axis, x.ndim)))
-        result = p.Reduce(combine, axes)(x)
-        return expand_dims(result, axes) if keepdims else result
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`{name}` over the given axes, or over all. With `keepdims`, they remain with size 1."
-    return deferrable(function)
+def _reduce(combine: p.Elementwise, x: Tensor, axis: Axes, keepdims: bool, initial: TensorLike = None) -> Tensor:
+    axes = tuple(sorted(as_axes(axis, x.ndim)))
+    if initial is not None and product(x.shape[a] for a in axes) == 0:
+        x = p.Broadcast(tuple(1 if a in axes else size for a, size in enumerate(x.shape)))(as_tensor(initial, x.dtype))
+    result = p.Reduce(combine, axes)(x)
+    result = result if initial is None else combine(result, as_tensor(initial, x.dtype))
+    return expand_dims(result, axes) if keepdims else result
 
 
 def _widened(x: Tensor) -> Tensor:
     return p.cast(x, "int32") if ITEMSIZE[x.dtype] < 4 else x
 
 
-sum = _reduction("sum", p.ADD, _widened)
-prod = _reduction("prod", p.MULTIPLY, _widened)
-max = amax = _reduction("max", p.MAXIMUM, as_tensor)
-min = amin = _reduction("min", p.MINIMUM, as_tensor)
-all = _reduction("all", p.AND, lambda x: p.cast(x, "bool"))
-any = _reduction("any", p.OR, lambda x: p.cast(x, "bool"))
+@deferrable
+def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum over the given axes, or over all. With `keepdims`, they remain with size 1."""
+    return _reduce(p.ADD, _widened(as_tensor(x)), axis, keepdims)
+
+
+@deferrable
+def prod(x: TensorLike, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
+    return as_tensor(_reduce(p.MULTIPLY, _widened(as_tensor(x, dtype)), axis, keepdims), dtype)
+
+
+@deferrable
+def max(x: TensorLike, axis: Axes = None, keepdims: bool = False, initial: TensorLike = None) -> Tensor:
+    """The greatest value. `initial` counts as one more, so that an axis may be empty."""
+    return _reduce(p.MAXIMUM, as_tensor(x), axis, keepdims, initial)
+
+
+@deferrable
+def min(x: TensorLike, axis: Axes = None, keepdims: bool = False, initial: TensorLike = None) -> Tensor:
+    """The least value. `initial` counts as one more, so that an axis may be empty."""
+    return _reduce(p.MINIMUM, as_tensor(x), axis, keepdims, initial)
+
+
+amax, amin = max, min
+
+
+@deferrable
+def all(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce(p.AND, as_tensor(x, "bool"), axis, keepdims)
+
+
+@deferrable
+def any(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce(p.OR, as_tensor(x, "bool"), axis, keepdims)
 
 
 @deferrable
@@ -106,3 +133,13 @@ def argsort(x: TensorLike, axis: int | None = -1) -> Tensor:
 def sort(x: TensorLike, axis: int | None = -1) -> Tensor:
     x, axis = _along(x, axis)
     return x if x.shape[axis] == 0 else p.Gather(axis)(x, p.Argsort(axis)(x))
+
+
+@deferrable
+def top_k(x: TensorLike, k: Any, sorted: bool = True, is_stable: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` greatest values along the last axis, and their indices. They are always sorted, equal ones by index."""
+    (x, axis), k = _along(x, -1), as_size(k)
+    size = x.shape[axis]
+    require(assume_nonnegative(k) and assume_nonnegative(size - k), "top_k", "k", k, f"0 to {size}, the last size")
+    indices = size - 1 - p.slice_axis(p.Argsort(axis)(x[..., ::-1])[..., ::-1], axis, 0, k)
+    return p.Gather(axis)(x, indices), indices

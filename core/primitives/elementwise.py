@@ -158,6 +158,9 @@ TANH = _named("tanh", lambda dy, y, x: (dy * (1 - y * y),))
 ERF = _named("erf", lambda dy, y, x: (dy * (2 / math.sqrt(math.pi)) * EXP(-x * x),), function=_erf)
 SIN: Elementwise = Elementwise("sin", None, lambda dy, y, x: (dy * COS(x),), accepts=FLOATS, native=())
 COS: Elementwise = Elementwise("cos", None, lambda dy, y, x: (-dy * SIN(x),), accepts=FLOATS, native=())
+ARCSIN = Elementwise("arcsin", None, lambda dy, y, x: (dy / SQRT((1 - x) * (1 + x)),), accepts=FLOATS, native=())
+ARCCOS = Elementwise("arccos", None, lambda dy, y, x: (-dy / SQRT((1 - x) * (1 + x)),), accepts=FLOATS, native=())
+ARCTAN = Elementwise("arctan", None, lambda dy, y, x: (dy / (1 + x * x),), accepts=FLOATS, native=())
 
 # These two are primitives so that their gradients need only the result, and stay finite.
 RELU = Elementwise(

@@ -102,6 +102,23 @@ def windows(sizes):
     return np.array([(b, t, min(t + 3, size)) for b, size in enumerate(sizes) for t in range(size)])
 
 
+def written(x, key, values, add=False):
+    y = x.copy()
+    np.add.at(y, key, values) if add else y.__setitem__(key, values)
+    return y
+
+
+def traced(x, value):
+    """An integer that compiled code knows only at run time."""
+    return ops.sum(ops.isnan(x)) + value
+
+
+def attention(q, k, v):
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    scores = np.where(np.tri(q.shape[2], k.shape[2]), q @ k.swapaxes(2, 3) / q.shape[3] ** 0.5, -np.inf)
+    return (special.softmax(scores, -1) @ v).swapaxes(1, 2)
+
+
 @lamella.custom_gradient
 def softplus_by_rule(x):
     return ops.log(1 + ops.exp(x)), lambda upstream: upstream * ops.sigmoid(x)
@@ -260,6 +277,53 @@ CASES = {
     },
     **{f"{name}-{k}": same_name(name, k, shapes=[(2, 3, 5)]) for name in ("tril", "triu") for k in (-1, 1)},
     **{f"repeat-{args}": same_name("repeat", *args) for args in [(2,), (3, 0), ([2, 0, 1, 1, 3], -1)]},
+    **{
+        name: Case(lambda x, n=name: getattr(ops, n)(x / 2.5), lambda x, n=name: getattr(np, n)(x / 2.5))
+        for name in ("tan", "arcsin", "arccos", "arctan")
+    },
+    "linspace": Case(lambda a, b: ops.linspace(a, b, 4, axis=1), partial(np.linspace, num=4, axis=1), PAIR),
+    "linspace-rows": Case(lambda x: x.T * ops.linspace(1, 2, x.shape[0]), lambda x: x.T * [1, 1.5, 2]),
+    "meshgrid": same_name("meshgrid", shapes=[(3,), (2,), (4,)]),
+    "top_k": Case(lambda x: ops.top_k(x, 2), lambda x: (-np.sort(-x)[:, :2], np.argsort(-x)[:, :2])),
+    "roll": same_name("roll", (1, -7), (0, 1)),
+    "norm": Case(lambda x: ops.norm(x, 3, 1), lambda x: np.linalg.norm(x, 3, 1)),
+    "normalize": Case(ops.normalize, lambda x: x / np.linalg.norm(x, axis=1, keepdims=True)),
+    "max-initial": same_name("max", 0, initial=0.5),
+    **{f"pad-{mode}": same_name("pad", ((2, 7), (1, 0)), mode) for mode in ("reflect", "symmetric")},
+    "where-alone": Case(ops.where, np.where, kind="bool"),
+    "slice-moving": Case(lambda x: ops.slice(x, (traced(x, 1), traced(x, 2)), (2, 2)), lambda x: x[1:, 2:4]),
+    "slice_update": Case(
+        lambda x, y: ops.slice_update(x, (1, traced(x, 2)), y),
+        lambda x, y: written(x, np.s_[1:, 2:4], y),
+        [(3, 5), (2, 2)],
+    ),
+    **{
+        f"scatter_update-{how}": Case(
+            lambda x, y, how=how: ops.scatter_update(x, INDICES % 3 * traced(x, 1), y, how),
+            lambda x, y, how=how: written(x, tuple(INDICES.T), y, how),
+            [(3, 3, 2), (2, 2)],
+        )
+        for how in (None, "add")
+    },
+    "segment_sum": Case(
+        lambda x: ops.segment_sum(x, [2, 0, 2], 4), lambda x: written(np.zeros((4, 5)), [2, 0, 2], x, add=True)
+    ),
+    "segment_sum-rows": Case(
+        lambda x: ops.segment_sum(x, ops.arange(x.shape[0]) - 1, x.shape[0]), lambda x: np.pad(x[1:], [(0, 1), (0, 0)])
+    ),
+    "dot_product_attention": Case(
+        partial(ops.dot_product_attention, is_causal=True), attention, [(2, 3, 2, 4), (2, 5, 1, 4), (2, 5, 1, 3)]
+    ),
+    "binary_crossentropy": Case(
+        lambda x: ops.binary_crossentropy(x > 0, ops.sigmoid(x)), lambda x: -special.log_expit(abs(x))
+    ),
+    "categorical_crossentropy": Case(
+        lambda x: ops.categorical_crossentropy(x * x, x, True), lambda x: -np.sum(x * x * special.log_softmax(x, 1), 1)
+    ),
+    "sparse_categorical_crossentropy": Case(
+        lambda x: ops.sparse_categorical_crossentropy(ops.argmin(x, 1), ops.softmax(x)),
+        lambda x: -special.log_softmax(x, 1).min(1),
+    ),
     "conv": Case(ops.conv, conv, [(2, 5, 6, 2), (3, 2, 2, 5)]),
     "conv-strided": Case(
         lambda x, k: ops.conv(x, k, 2, "same"),

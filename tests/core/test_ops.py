@@ -71,6 +71,7 @@ def test_every_public_op_is_in_the_table():
     source = inspect.getsource(op_table) + inspect.getsource(test_control_flow)
     in_table = {name.partition("-")[0] for name in CASES}
     missing = {name for name in ops.__all__ if name not in in_table and f"ops.{name}(" not in source}
+    missing -= {name for name in missing if inspect.ismodule(getattr(ops, name))}
     assert missing == {"convert_to_numpy", "convert_to_tensor", "is_tensor"}
 
 

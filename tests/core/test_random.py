@@ -21,7 +21,10 @@ def test_threefry_gives_the_published_answers(words, expected, run):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(("draw", "law"), [(random.uniform, "uniform"), (random.normal, "norm")])
+@pytest.mark.parametrize(
+    ("draw", "law"),
+    [(random.uniform, "uniform"), (random.normal, "norm"), (random.truncated_normal, stats.truncnorm(-2, 2).cdf)],
+)
 def test_distributions(draw, law, dtype, run):
     values = run(lambda: draw((200, 100), dtype=dtype)).numpy()
     assert values.dtype == dtype
@@ -33,6 +36,31 @@ def test_randint_covers_its_range(run):
     values, counts = np.unique(run(lambda: random.randint((6000,), -2, 4)), return_counts=True)
     assert list(values) == [-2, -1, 0, 1, 2, 3]
     assert stats.chisquare(counts).pvalue > 0.001
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-13)])
+def test_truncated_normal_inverts_its_distribution(dtype, tolerance):
+    expected = stats.truncnorm(-2, 2, 1, 3).ppf(random.uniform((5000,), dtype=dtype, seed=1).numpy().astype("float64"))
+    assert_close(random.truncated_normal((5000,), 1, 3, dtype, seed=1), expected, tolerance)
+
+
+def test_categorical_follows_each_rows_chances(run):
+    logits = np.float32([[0, np.log(3), -np.inf], [-np.inf, 1e6, 1e6]])
+    draws = run(lambda x: random.categorical(x, 4000), logits, batched=1).numpy()
+    assert (draws.shape, draws.dtype) == ((2, 4000), "int32")
+    assert_close(np.eye(3)[draws].mean(1), np.array([[0.25, 0.75, 0], [0, 0.5, 0.5]]), 0.02)
+    assert 2 not in draws[0]
+    with pytest.raises(lamella.errors.NonFiniteError, match="greatest logit is nan"):
+        run(lambda x: random.categorical(x, 1), logits * np.nan)
+
+
+def test_shuffle_gives_every_order_equally_often(run):
+    x = np.arange(6).reshape(2, 3)
+    draws = run(lambda x: ops.scan(lambda c, _: (c, random.shuffle(x, -1)), 0, length=300)[1], x).numpy()
+    orders, counts = np.unique(draws[:, 0], axis=0, return_counts=True)
+    assert (np.sort(orders) == x[0]).all() and (draws[:, 1] == draws[:, 0] + 3).all()
+    assert len(counts) == 6 and stats.chisquare(counts).pvalue > 0.001
+    assert_same(run(lambda x: random.shuffle(x, seed=3), x.T, batched=1), random.shuffle(x.T, seed=3))
 
 
 @pytest.mark.parametrize("threads", ["1", "3"])
