@@ -89,7 +89,7 @@ def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
     array([21, 43], dtype=int32)
     """
     xs = promoted(*operands)
-    terms, output = _parse(subscripts, [p.cast(x, "int32") if x.dtype == "bool" else x for x in xs])
+    terms, output = _parse(subscripts, [p.cast(x, "int32") if x.dtype in ("bool", "int8") else x for x in xs])
     sizes: dict[str, Size] = {}
     for x, labels in terms:
         sizes |= {label: size for label, size in zip(labels, x.shape, strict=True) if sizes.get(label, 1) == 1}
@@ -98,4 +98,5 @@ def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
         # An operand that shares no label waits, since an outer product is large.
         other = rest.pop(next((i for i, term in enumerate(rest) if set(term.labels) & set(total.labels)), 0))
         total = _contracted(total, other, output + [label for term in rest for label in term.labels])
-    return p.cast(total.summed(output).arranged(output), xs[0].dtype)
+    result = total.summed(output).arranged(output)
+    return p.cast(result, "bool") if xs[0].dtype == "bool" else result

@@ -16,9 +16,9 @@ from lamella.core.tensor import Tensor
 
 def known_logits(output: Tensor, kind: str, from_logits: bool) -> Tensor | None:
     """The scores behind the predictions, if they are known."""
-    if from_logits:
-        return output
-    return output._keras_logits[1] if output._keras_logits and output._keras_logits[0] == kind else None
+    if output._keras_logits and output._keras_logits[0] == kind:
+        return output._keras_logits[1]
+    return output if from_logits else None
 
 
 def log_probabilities(output: Tensor, from_logits: bool, axis: int) -> Tensor:

@@ -159,15 +159,15 @@ def slice(inputs: TensorLike, start_indices: Any, shape: Any) -> Tensor:
 @deferrable
 def roll(x: TensorLike, shift: Any, axis: Axes = None) -> Tensor:
     """Moves the elements `shift` places along `axis`. Those that pass the end come in at the start."""
-    x, shifts = as_tensor(x), ravel(as_indices(shift, "roll"))
+    y, shifts = as_tensor(x), ravel(as_indices(shift, "roll"))
     if axis is None:
-        return reshape(roll(ravel(x), shifts, 0), x.shape)
+        return reshape(roll(ravel(y), shifts, 0), y.shape)
     axes = np.ravel(axis)
     require(len(shifts) == len(axes) or 1 in (len(shifts), len(axes)), "roll", "shift", shift, "one, or one an axis")
-    for i in range(max(len(shifts), len(axes)) if product(x.shape) != 0 else 0):
-        along = as_axis(axes[i % len(axes)], x.ndim)
-        x = gather(x, (arange(x.shape[along]) - shifts[i % len(shifts)]) % x.shape[along], along)
-    return x
+    for i in range(max(len(shifts), len(axes)) if product(y.shape) != 0 else 0):
+        along = as_axis(axes[i % len(axes)], y.ndim)
+        y = gather(y, (arange(y.shape[along]) - shifts[i % len(shifts)]) % y.shape[along], along)
+    return y
 
 
 @deferrable
@@ -175,6 +175,15 @@ def flip(x: TensorLike, axis: Axes = None) -> Tensor:
     x = as_tensor(x)
     axes = as_axes(axis, x.ndim)
     return get_item(x, tuple(builtins.slice(None, None, -1 if a in axes else 1) for a in range(x.ndim)))
+
+
+def _mirrored(x: Tensor, starts: Shape, shape: Shape, edge: int) -> Tensor:
+    for axis, size in enumerate(x.shape):
+        if shape[axis] != size:
+            period = 2 * (size - 1 + edge)
+            phase = (arange(shape[axis]) - starts[axis]) % period
+            x = gather(x, where(phase < size, phase, period - edge - phase), axis)
+    return x
 
 
 @deferrable
@@ -193,13 +202,7 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", constant_values: 
         raise ShapeError(f"pad got pad_width={pad_width}, but expected no negative width.")
     shape = as_shape([before + size + after for (before, after), size in zip(widths, x.shape, strict=True)])
     if mode != "constant":
-        edge = int(mode == "symmetric")
-        for axis, size in enumerate(x.shape):
-            if shape[axis] != size:
-                period = 2 * (size - 1 + edge)
-                phase = (arange(shape[axis]) - as_size(widths[axis][0])) % period
-                x = gather(x, where(phase < size, phase, period - edge - phase), axis)
-        return x
+        return _mirrored(x, as_shape([before for before, _ in widths]), shape, int(mode == "symmetric"))
     place = p.Pad(as_shape([before for before, _ in widths]), (1,) * x.ndim, shape)
     if constant_values is None or product(shape) == 0:
         return place(x)

@@ -16,8 +16,8 @@ def _factors(x1: TensorLike, x2: TensorLike) -> list[Tensor]:
 
 @deferrable
 def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """The matrix product over the last two axes. The others broadcast."""
-    a, b = _factors(x1, x2)
+    """The matrix product over the last two axes. The others broadcast. int8 widens to int32."""
+    a, b = (p.cast(x, "int32") if x.dtype == "int8" else x for x in _factors(x1, x2))
     if not (a.ndim and b.ndim):
         raise ShapeError(f"matmul got shapes {a.shape} and {b.shape}, but expected no scalar.\nUse `*` to scale.")
     if b.ndim <= 2 or a.ndim == 1:

@@ -32,6 +32,8 @@ ROWS = [
     row("one_hot", LABELS, 4, 0, sparse=False),
     row("einsum", "...ij,kj", CUBE, WHOLE),
     row("einsum", "ij,kj,ik->k", X, Y, X[:, :3]),
+    row("einsum", "ij,kj", np.int8(WHOLE * 9), np.int8(WHOLE * 9)),
+    row("matmul", np.int8(WHOLE * 9), np.int8(WHOLE.T * 9)),
     row("tril", X > 0, 1),
     row("repeat", X, np.int32([2, 0, 1]), 0),
     row("linspace", 0, 1, 7),
