@@ -36,10 +36,9 @@ def _number(value: Any) -> str:
 class Progress:
     """`steps` is None if it is unknown."""
 
-    bar_width, interval, unit_name = BAR_WIDTH, REDRAW_SECONDS, "step"
-
     def __init__(self, steps: int | None, verbose: int) -> None:
         self.steps, self.verbose = steps, verbose
+        self.bar_width, self.interval, self.unit_name = BAR_WIDTH, REDRAW_SECONDS, "step"
         self.done, self.width = 0, 0
         self.started = self.drawn = time.perf_counter()
 

@@ -137,10 +137,10 @@ class Rows(Source):
             numbers[: len(runs)] = self.runs[runs].astype("int64") * self.run + within
             numbers = np.sort((numbers + self.shift) % self.rows)
         numbers += self.first
-        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+        stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
 
         def read(array: Any) -> Array:
-            pieces = [array[run[0] : run[-1] + 1] for run in runs]
+            pieces = [array[run[0] : run[-1] + 1] for run in stretches]
             return np.concatenate([piece if is_stored(array) else to_host(piece) for piece in pieces])
 
         data = self._weighed(Data.of(self.who, *tree.map_structure(read, self.data)))
@@ -232,7 +232,7 @@ class Indexed(Stream):
 
 def is_stream(x: Any) -> bool:
     """Lists and dicts are several inputs, not several batches."""
-    plain = list | tuple | range | str | bytes | Mapping | Set
+    plain = list, tuple, range, str, bytes, Mapping, Set
     if isinstance(x, PyDataset):
         return True
     return not (hasattr(x, "__array__") or hasattr(x, "shape") or isinstance(x, plain)) and isinstance(x, Iterable)
