@@ -197,6 +197,8 @@ class Training:
             callbacks.call("on_epoch_end", epoch, logs)
             if model.stop_training:
                 break
+        if epochs and model.optimizer is not None:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.call("on_train_end", logs)
 
     def rehearse(self) -> bool:

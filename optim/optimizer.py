@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from lamella.core import ops
 from lamella.core import primitives as p
-from lamella.core.config import Registry
+from lamella.core.config import Registry, serialize
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.dims import same_shape
 from lamella.core.errors import NonFiniteError, ShapeError, require
@@ -21,6 +22,7 @@ from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.optim.lesson import Lesson
 from lamella.optim.losses import Loss
+from lamella.optim.schedules import LearningRateSchedule
 
 registry = Registry("optimizer")
 get = registry.get
@@ -45,11 +47,16 @@ class Optimizer(Holder):
     """Subclasses name their slots, and give the update as a pure function of tensors.
 
     Args:
-        learning_rate: A number, which can be assigned later, or a function of the step count.
+        learning_rate: A number, which can be assigned later, or a schedule: any function of the batches seen.
+            Reading it gives the rate of the next step.
         weight_decay: Each step first shrinks each weight by this times the learning rate.
         clipnorm: The greatest norm of each gradient.
         clipvalue: The greatest size of each element of a gradient.
         global_clipnorm: The greatest norm of all gradients together.
+        use_ema: Keeps a moving average of each weight, which replaces the weight at the end of `fit`.
+        ema_momentum: The share of the average that each batch keeps.
+        ema_overwrite_frequency: The averages also replace the weights after every so many steps.
+        gradient_accumulation_steps: A step is taken once in so many batches, with the mean of their gradients.
     """
 
     _: KW_ONLY
@@ -58,10 +65,16 @@ class Optimizer(Holder):
     clipnorm: float | None = None
     clipvalue: float | None = None
     global_clipnorm: float | None = None
+    use_ema: bool = False
+    ema_momentum: float = 0.99
+    ema_overwrite_frequency: int | None = None
+    gradient_accumulation_steps: int | None = None
     name: Any = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        if "learning_rate" in vars(cls) and not inspect.isdatadescriptor(vars(cls)["learning_rate"]):
+            delattr(cls, "learning_rate")  # the default has been noted, and would hide the property
         if "update_step" in vars(cls):
             raise TypeError(
                 f"{cls.__name__} defines `update_step`, which lamella never calls.\nDefine `update` instead."
@@ -77,20 +90,42 @@ class Optimizer(Holder):
         require(
             len(limits) <= 1 and min(limits.values(), default=1) > 0, self, "clipping", limits, "one positive limit"
         )
-        self.iterations = self._create(0, (), "int64", False, "iteration")
-        self.first_rate = float(self.learning_rate) if isinstance(self.learning_rate, Variable) else None
+        require(0 <= self.ema_momentum <= 1, self, "ema_momentum", self.ema_momentum, "a number from 0 to 1")
+        for name, least in ("ema_overwrite_frequency", 1), ("gradient_accumulation_steps", 2):
+            value = getattr(self, name)
+            valid = not value or (isinstance(value, Integral) and int(value) >= least)
+            require(valid, self, name, value, f"None or an integer of at least {least}")
+        self._iterations = self._create(0, (), "int64", False, "iteration")
+        self.first_rate = float(self._learning_rate) if isinstance(self._learning_rate, Variable) else None
         self._slots: dict[Variable, dict[str, Variable]] = {}
+        self._starts: dict[Variable, float] = {}
         self._undecayed: tuple[set[Variable], list[str]] = set(), []
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, self._as_rate(value) if name == "learning_rate" else value)
+    @property
+    def iterations(self) -> Any:
+        """The steps taken. Batches whose gradients only accumulate do not count."""
+        every = self.gradient_accumulation_steps
+        return self._iterations // every if every else self._iterations
+
+    def _read_rate(self) -> Any:
+        rate = self._learning_rate
+        if not callable(rate):
+            return rate
+        return as_tensor(rate(self._iterations.value) if inspect.signature(rate).parameters else rate())
+
+    def _write_rate(self, value: Any) -> None:
+        self._learning_rate: Any = self._as_rate(value)
 
     def _as_rate(self, value: Any) -> Any:
         if callable(value):
             return value
         valid = hasattr(value, "__float__") and 0 <= float(value) < float("inf")
         require(valid, self, "learning_rate", value, "a number of at least 0, or a schedule")
-        rate = vars(self).get("learning_rate")
+        if isinstance(rate := vars(self).get("_learning_rate"), LearningRateSchedule):
+            raise TypeError(
+                f"{self} got learning_rate={value}, but its rate follows the schedule {rate}.\n"
+                "To set the rate, by hand or from a callback, create the optimizer with a number."
+            )
         return (
             rate.assign(value)
             if isinstance(rate, Variable)
@@ -100,12 +135,20 @@ class Optimizer(Holder):
     # For subclasses
 
     def slot_groups(self) -> list[tuple[str, ...]]:
-        """The names of the slots, which start at zero. Files hold one group after another, each weight by weight."""
+        """The names of the slots. Files hold one group after another, each weight by weight."""
         return []
+
+    def slot_start(self, name: str) -> float:
+        """What fills a new slot."""
+        return 0.0
 
     def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
         """What to subtract from the weight, and the new slots. `step` counts from 1."""
         raise NotImplementedError(f"{self} must define `update`.")
+
+    def _advance(self, step: Tensor) -> dict[Variable, Any]:
+        """New values of the state that all weights share. They are assigned before `update` is called."""
+        return {}
 
     # For those that need more than a gradient
 
@@ -135,13 +178,21 @@ class Optimizer(Holder):
         """Creates the slots of any of the variables that have none yet."""
         for variable in variables:
             if variable not in self._slots:
-                self._slots[variable] = {
-                    name: self._create(
-                        ops.zeros, variable.shape, variable.dtype, False, f"{variable.path.replace('/', '_')}_{name}"
-                    )
-                    for group in self.slot_groups()
-                    for name in group
-                }
+                self._slots[variable] = {name: self._slot(variable, name) for group in self._groups() for name in group}
+
+    def _groups(self) -> list[tuple[str, ...]]:
+        wanted = {"average": self.use_ema, "gradient_accumulator": self.gradient_accumulation_steps}
+        return [*((name,) for name, used in wanted.items() if used), *self.slot_groups()]
+
+    def _slot(self, weight: Variable, name: str) -> Variable:
+        start = self.slot_start(name) if any(name in group for group in self.slot_groups()) else 0.0
+
+        def first(shape: Any, dtype: str) -> Tensor:  # a weight that is unfrozen late must not be averaged with 0
+            return weight.value if self.use_ema and name == "average" else ops.full(shape, start, dtype)
+
+        slot = self._create(first, weight.shape, weight.dtype, False, f"{weight.path.replace('/', '_')}_{name}")
+        self._starts[slot] = start
+        return slot
 
     @property
     def variables(self) -> list[Variable]:
@@ -149,18 +200,19 @@ class Optimizer(Holder):
         return self.variables_for(list(self._slots))
 
     def variables_for(self, weights: Sequence[Variable]) -> list[Variable]:
-        rate = [self.learning_rate] if isinstance(self.learning_rate, Variable) else []
-        slots = [self._slots[weight][name] for group in self.slot_groups() for weight in weights for name in group]
-        return [self.iterations, *rate, *slots]
+        rate = [self._learning_rate] if isinstance(self._learning_rate, Variable) else []
+        slots = [self._slots[weight][name] for group in self._groups() for weight in weights for name in group]
+        return [self._iterations, *rate, *slots]
 
     def set_weights(self, weights: Sequence[TensorLike]) -> None:
         self.expect([np.shape(value) for value in weights])
         assign_all(self, self.variables, weights)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            name: float(value) if isinstance(value, Variable) else value for name, value in super().get_config().items()
-        }
+        config = super().get_config()
+        if "learning_rate" in config and callable(self._learning_rate):
+            config["learning_rate"] = serialize(self._learning_rate)
+        return {name: float(value) if isinstance(value, Variable) else value for name, value in config.items()}
 
     def exclude_from_weight_decay(self, var_list: Iterable[Variable] = (), var_names: Iterable[str] = ()) -> None:
         """Spares these variables, and those whose names match one of these regular expressions."""
@@ -171,30 +223,61 @@ class Optimizer(Holder):
     def apply_gradients(self, grads_and_vars: Iterable[tuple[TensorLike, Variable]]) -> Variable:
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
-        return self.iterations
+        return self._iterations
 
     def apply(self, grads: Sequence[TensorLike], trainable_variables: Sequence[Variable] | None = None) -> None:
         """Takes one step. Variables whose gradient is None stay as they are; if any is not finite, all do."""
         variables = list(self._slots if trainable_variables is None else trainable_variables)
         gradients = self._checked(grads, variables)
+        if callable(self._learning_rate):
+            check_finite(self.learning_rate, "The scheduled learning rate")
         self.build(variables)
-        schedule = self.learning_rate
-        if callable(schedule):
-            schedule = schedule(self.iterations.value) if inspect.signature(schedule).parameters else schedule()
-        rate = as_tensor(schedule)
-        step = self.iterations + 1
+        due = None
+        if every := self.gradient_accumulation_steps:
+            due = (self._iterations + 1) % every == 0
+            for variable in dict.fromkeys(variables):
+                held = self._slots[variable]["gradient_accumulator"]
+                total = held + gradients.get(variable, 0)
+                held.assign(ops.where(due, 0, total))
+                if variable in gradients:
+                    gradients[variable] = total / every
+        self._step(self._clipped(gradients), due)
+        if self.use_ema:
+            self._average(variables)
+        self._iterations.assign_add(1)
+
+    def _step(self, gradients: dict[Variable, Tensor], due: Tensor | None) -> None:
+        def assign(variable: Variable, value: Tensor) -> None:
+            variable.assign(value if due is None else ops.where(due, value, variable))
+
+        rate, step = as_tensor(self.learning_rate), self.iterations + 1
         scalars = {dtype: (ops.cast(rate, dtype), ops.cast(step, dtype)) for dtype in {v.dtype for v in gradients}}
-        for variable, gradient in self._clipped(gradients).items():
+        names = [name for group in self.slot_groups() for name in group]
+        for variable, value in self._advance(step).items():
+            assign(variable, value)
+        for variable, gradient in gradients.items():
             weight, slots = variable.value, self._slots[variable]
             if self._decays(variable):
                 weight -= weight * self.weight_decay * scalars[variable.dtype][0]
-            change, new = self.update(
-                gradient, {name: slot.value for name, slot in slots.items()}, *scalars[variable.dtype]
-            )
-            for name, slot in slots.items():
-                slot.assign(new[name])
-            variable.assign(variable.constraint(weight - change) if variable.constraint else weight - change)
-        self.iterations.assign(step)
+            change, new = self.update(gradient, {name: slots[name].value for name in names}, *scalars[variable.dtype])
+            for name in names:
+                assign(slots[name], new[name])
+            assign(variable, variable.constraint(weight - change) if variable.constraint else weight - change)
+
+    def _average(self, variables: Iterable[Variable]) -> None:
+        steps, every = self.iterations, self.ema_overwrite_frequency
+        for variable in dict.fromkeys(variables):
+            average = self._slots[variable]["average"]
+            moved = self.ema_momentum * average + (1 - self.ema_momentum) * variable
+            average.assign(ops.where(steps == 0, variable, moved))
+            if every:
+                variable.assign(ops.where((steps + 1) % every == 0, average, variable))
+
+    def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
+        """With `use_ema`, replaces the variables by their averages. `fit` ends with it."""
+        for variable in var_list if self.use_ema else ():
+            if variable in self._slots:
+                variable.assign(ops.where(self._iterations > 0, self._slots[variable]["average"], variable))
 
     def _checked(self, grads: Sequence[TensorLike], variables: Sequence[Variable]) -> dict[Variable, Tensor]:
         if len(grads) != len(variables):
@@ -236,3 +319,7 @@ class Optimizer(Holder):
         if self.clipvalue:
             return {variable: ops.clip(g, -self.clipvalue, self.clipvalue) for variable, g in gradients.items()}
         return gradients
+
+
+# Set afterwards: in the class's body, it would be taken for the argument's default.
+Optimizer.learning_rate = property(Optimizer._read_rate, Optimizer._write_rate)

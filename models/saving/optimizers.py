@@ -53,9 +53,10 @@ def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) 
                 optimizer.build(owners)
                 optimizer.expect([getattr(group.get(str(index)), "shape", ()) for index in range(len(group))])
                 values = read_arrays(optimizer, optimizer.variables_for(owners), group, where)
-                values = {x: np.zeros(x.shape, x.dtype) for x in optimizer.variables if x not in values} | values
-                if group.attrs.get("first_rate") != repr(optimizer.first_rate):
-                    values.pop(optimizer.learning_rate, None)  # the user has chosen a new one
+                for x in set(optimizer.variables) - values.keys():
+                    values[x] = np.full(x.shape, optimizer._starts.get(x, 0), x.dtype)
+                if group.attrs.get("first_rate") != repr(optimizer.first_rate):  # the user has chosen a new one
+                    values = {x: value for x, value in values.items() if x is not optimizer._learning_rate}
                 return values
     if owners != []:
         warnings.warn(f"{where} is the state of {kind}, so {optimizer} does not resume from it.", stacklevel=5)
