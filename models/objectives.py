@@ -152,8 +152,8 @@ def _as_metric(given: Any, y_true: Tensor, y_pred: Tensor, loss: Loss | None) ->
         metric = metric if isinstance(metric, Metric) else MeanMetricWrapper(metric)
         metric.name = name or metric.name
         return metric
-    binary_loss = (
-        isinstance(loss, losses.BinaryCrossentropy) or getattr(loss, "fn", None) is formulas.binary_crossentropy
+    binary_loss = isinstance(loss, losses.BinaryCrossentropy | losses.BinaryFocalCrossentropy) or any(
+        getattr(loss, "fn", None) is fn for fn in (formulas.binary_crossentropy, formulas.binary_focal_crossentropy)
     )
     if binary_loss or y_pred.ndim < 2 or y_pred.shape[-1] == 1:
         kind = "binary"

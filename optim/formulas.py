@@ -1,6 +1,7 @@
 """The losses as functions of `(y_true, y_pred)`, with one value for each sample."""
 
 import math
+from functools import partial
 from typing import Any
 
 from lamella.core import ops
@@ -8,7 +9,7 @@ from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import Shape, same, same_shape, static
 from lamella.core.dtypes import epsilon
-from lamella.core.errors import OutOfRangeError, ShapeError
+from lamella.core.errors import OutOfRangeError, ShapeError, require
 from lamella.core.tensor import Tensor
 
 
@@ -113,17 +114,49 @@ def log_probabilities(y_pred: Tensor, from_logits: bool, axis: int) -> Tensor:
     return ops.log(ops.clip(y_pred / ops.sum(y_pred, axis, keepdims=True), epsilon(), 1 - epsilon()))
 
 
+def _class_shares(
+    who: str, y_true: TensorLike, y_pred: TensorLike, label_smoothing: float, axis: int, fix: str
+) -> tuple[Tensor, Tensor]:
+    y_true, y_pred = paired(who, y_true, y_pred, fix)
+    if y_pred.shape[axis] == 1:
+        raise ShapeError(f"{who} got 1 class, but expected several.\nUse `{who.replace('categorical', 'binary')}`.")
+    if label_smoothing:
+        y_true = y_true * (1 - label_smoothing) + ops.divide(label_smoothing, y_true.shape[axis])
+    return y_true, y_pred
+
+
 def categorical_crossentropy(
     y_true: TensorLike, y_pred: TensorLike, from_logits: bool = False, label_smoothing: float = 0.0, axis: int = -1
 ) -> Tensor:
     """`-sum(y_true * log(y_pred))`, for one-hot or soft targets."""
     fix = "For class numbers, use `sparse_categorical_crossentropy`."
-    y_true, y_pred = paired("categorical_crossentropy", y_true, y_pred, fix)
-    if y_pred.shape[axis] == 1:
-        raise ShapeError("categorical_crossentropy got 1 class, but expected several.\nUse `binary_crossentropy`.")
-    if label_smoothing:
-        y_true = y_true * (1 - label_smoothing) + ops.divide(label_smoothing, y_true.shape[axis])
+    y_true, y_pred = _class_shares("categorical_crossentropy", y_true, y_pred, label_smoothing, axis, fix)
     return ops.negative(ops.sum(ops.where(y_true == 0, 0, y_true * log_probabilities(y_pred, from_logits, axis)), axis))
+
+
+def _focus(miss: Any, gamma: float) -> Any:
+    return ops.maximum(miss, epsilon()) ** gamma  # at 0, a power below 1 has no finite slope
+
+
+def categorical_focal_crossentropy(
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    alpha: Any = 0.25,
+    gamma: float = 2.0,
+    from_logits: bool = False,
+    label_smoothing: float = 0.0,
+    axis: int = -1,
+) -> Tensor:
+    """Cross-entropy times `alpha * (1 - y_pred) ** gamma` (Lin et al., 2017). `alpha` may differ by class."""
+    who, fix = "categorical_focal_crossentropy", "Give one-hot targets, from `utils.to_categorical`."
+    y_true, y_pred = _class_shares(who, y_true, y_pred, label_smoothing, axis, fix)
+    y_true, logs = (ops.moveaxis(x, axis, -1) for x in (y_true, log_probabilities(y_pred, from_logits, axis)))
+    factor = as_tensor(alpha, y_pred.dtype)
+    fits = not factor.ndim or factor.shape[-1] == 1 or same(factor.shape[-1], logs.shape[-1])
+    require(fits, who, "alpha", alpha, "one number, or one for each class")
+    return ops.negative(
+        ops.sum(ops.where(y_true == 0, 0, y_true * logs) * factor * _focus(1 - ops.exp(logs), gamma), -1)
+    )
 
 
 def sparse_categorical_crossentropy(
@@ -143,9 +176,9 @@ def sparse_categorical_crossentropy(
     return result
 
 
-def _not_a_probability(value: float) -> Exception:
+def _not_a_probability(who: str, value: float) -> Exception:
     return OutOfRangeError(
-        f"binary_crossentropy got the label {value}, but expected a number from 0 to 1.\n"
+        f"{who} got the label {value}, but expected a number from 0 to 1.\n"
         "Code the two classes as 0 and 1; for more, use `sparse_categorical_crossentropy`."
     )
 
@@ -158,16 +191,72 @@ def binary_logs(y_pred: Tensor, from_logits: bool) -> tuple[Tensor, Tensor]:
     return ops.log(y_pred), ops.log(1 - y_pred)
 
 
+def _chances(who: str, y_true: TensorLike, y_pred: TensorLike, label_smoothing: float) -> tuple[Tensor, Tensor]:
+    y_true, y_pred = paired(who, y_true, y_pred)
+    p.check(~((y_true < 0) | (y_true > 1)), y_true, partial(_not_a_probability, who))
+    return y_true * (1 - label_smoothing) + 0.5 * label_smoothing if label_smoothing else y_true, y_pred
+
+
 def binary_crossentropy(
     y_true: TensorLike, y_pred: TensorLike, from_logits: bool = False, label_smoothing: float = 0.0, axis: int = -1
 ) -> Tensor:
     """`-mean(y_true * log(y_pred) + (1 - y_true) * log(1 - y_pred))`."""
-    y_true, y_pred = paired("binary_crossentropy", y_true, y_pred)
-    p.check(~((y_true < 0) | (y_true > 1)), y_true, _not_a_probability)
-    if label_smoothing:
-        y_true = y_true * (1 - label_smoothing) + 0.5 * label_smoothing
+    y_true, y_pred = _chances("binary_crossentropy", y_true, y_pred, label_smoothing)
     yes, no = binary_logs(y_pred, from_logits)
     return ops.mean(-(y_true * yes + (1 - y_true) * no), axis)
+
+
+def binary_focal_crossentropy(
+    y_true: TensorLike,
+    y_pred: TensorLike,
+    apply_class_balancing: bool = False,
+    alpha: float = 0.25,
+    gamma: float = 2.0,
+    from_logits: bool = False,
+    label_smoothing: float = 0.0,
+    axis: int = -1,
+) -> Tensor:
+    """Cross-entropy times `miss ** gamma`. Balancing weights a label of 1 by `alpha`, and 0 by `1 - alpha`."""
+    y_true, y_pred = _chances("binary_focal_crossentropy", y_true, y_pred, label_smoothing)
+    yes, no = binary_logs(y_pred, from_logits)
+    values = -(y_true * yes + (1 - y_true) * no) * _focus(y_true * ops.exp(no) + (1 - y_true) * ops.exp(yes), gamma)
+    return ops.mean(values * (y_true * alpha + (1 - y_true) * (1 - alpha)) if apply_class_balancing else values, axis)
+
+
+def _shortfall(who: str, y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    y_true, y_pred = paired(who, y_true, y_pred)
+    signs = ops.where(ops.all((y_true == 0) | (y_true == 1)), 2 * y_true - 1, y_true)
+    return ops.maximum(1 - signs * y_pred, 0)
+
+
+def hinge(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """`mean(max(1 - y_true * y_pred, 0))`, for labels of -1 and 1. Labels of 0 and 1 stand for those."""
+    return ops.mean(_shortfall("hinge", y_true, y_pred), -1)
+
+
+def squared_hinge(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    return ops.mean(ops.square(_shortfall("squared_hinge", y_true, y_pred)), -1)
+
+
+def categorical_hinge(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """How far the true class is from leading the others, and 0, by 1."""
+    y_true, y_pred = paired("categorical_hinge", y_true, y_pred)
+    return ops.maximum(ops.max((1 - y_true) * y_pred, -1) - ops.sum(y_true * y_pred, -1) + 1, 0)
+
+
+def cosine_similarity(y_true: TensorLike, y_pred: TensorLike, axis: int = -1) -> Tensor:
+    """Minus the cosine of the angle between the two, so that less is better. It is 0 for a vector of zeros."""
+    true, pred = (
+        y * ops.rsqrt(ops.maximum(ops.sum(y * y, axis, keepdims=True), epsilon() ** 2))
+        for y in paired("cosine_similarity", y_true, y_pred)
+    )
+    return ops.negative(ops.sum(true * pred, axis))
+
+
+def dice(y_true: TensorLike, y_pred: TensorLike, axis: Any = None) -> Tensor:
+    """`1 - 2 * sum(y_true * y_pred) / sum(y_true + y_pred)`, by default over the whole batch."""
+    true, pred = paired("dice", y_true, y_pred)
+    return ops.subtract(1, 2 * ops.sum(true * pred, axis) / (ops.sum(true + pred, axis) + epsilon()))
 
 
 FORMULAS = {
@@ -182,5 +271,10 @@ FORMULAS = {
     categorical_crossentropy: (),
     sparse_categorical_crossentropy: (),
     binary_crossentropy: ("bce",),
+    binary_focal_crossentropy: (),
+    categorical_focal_crossentropy: (),
+    hinge: (),
+    squared_hinge: (),
+    categorical_hinge: (),
 }
 """Each is both a loss and a metric, under its own name and these."""

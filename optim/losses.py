@@ -18,6 +18,8 @@ registry = Registry("loss")
 get = registry.get
 for _formula, _aliases in formulas.FORMULAS.items():
     registry.add(_formula, *_aliases)
+registry.add(formulas.cosine_similarity)
+registry.add(formulas.dice)
 
 REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None)
 
@@ -210,3 +212,53 @@ class SparseCategoricalCrossentropy(_Formula):
     from_logits: bool = False
     ignore_class: int | None = None
     axis: int = -1
+
+
+@registry.add
+class BinaryFocalCrossentropy(_Formula):
+    apply_class_balancing: bool = False
+    alpha: float = 0.25
+    gamma: float = 2.0
+    from_logits: bool = False
+    label_smoothing: float = 0.0
+    axis: int = -1
+
+
+@registry.add
+class CategoricalFocalCrossentropy(_Formula):
+    alpha: Any = 0.25
+    gamma: float = 2.0
+    from_logits: bool = False
+    label_smoothing: float = 0.0
+    axis: int = -1
+
+
+@registry.add
+class Hinge(_Formula): ...
+
+
+@registry.add
+class SquaredHinge(_Formula): ...
+
+
+@registry.add
+class CategoricalHinge(_Formula): ...
+
+
+@registry.add
+class CosineSimilarity(_Formula):
+    axis: int = -1
+
+
+@registry.add
+class Dice(_Formula):
+    reduction: str | None = "sum_over_batch_size"
+    name: Any = None
+    axis: Any = None
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: TensorLike = None) -> Tensor:
+        if getattr(y_pred, "_keras_mask", None) is not None:  # masked steps must be out before the sums
+            true, pred = formulas.paired(str(self), y_true, y_pred)
+            mask = fitted_to(pred, y_pred._keras_mask, self)
+            y_true, y_pred = ops.where(mask, true, 0), ops.where(mask, pred, 0)
+        return super().__call__(y_true, y_pred, sample_weight)

@@ -31,6 +31,23 @@ LOSSES = [
     *((name, {}, SHARES) for name in ("Poisson", "KLDivergence")),
     *(("Huber", {"delta": 0.3, "reduction": how}, REAL) for how in ("sum", None, "mean_with_sample_weight")),
     ("SparseCategoricalCrossentropy", {"ignore_class": -1}, (CLASSES - 1, SHARES[1])),
+    *((name, {}, (ONE_HOT, SCORES)) for name in ("Hinge", "SquaredHinge", "CategoricalHinge")),
+    ("Hinge", {"reduction": "sum"}, (2 * ONE_HOT - 1, SCORES)),
+    ("CosineSimilarity", {}, REAL),
+    ("BinaryFocalCrossentropy", {}, BITS),
+    (
+        "BinaryFocalCrossentropy",
+        {"apply_class_balancing": True, "gamma": 0.5, "from_logits": True, "label_smoothing": 0.1},
+        (ONE_HOT, SCORES),
+    ),
+    ("CategoricalFocalCrossentropy", {"gamma": 1.5}, SHARES),
+    (
+        "CategoricalFocalCrossentropy",
+        {"alpha": np.float32([1, 2, 3, 4]), "from_logits": True, "label_smoothing": 0.1},
+        (ONE_HOT, SCORES),
+    ),
+    ("Dice", {}, BITS),
+    ("Dice", {"axis": -1}, BITS),
 ]
 METRICS = [
     *SHARED,
@@ -43,6 +60,7 @@ METRICS = [
     ("SparseTopKCategoricalAccuracy", {"k": 2}, (CLASSES[:, 0], SCORES[:, 0])),
     ("Precision", {}, (ONE_HOT[:, 0, :1], BITS[1][:, 0, :1])),
     ("Recall", {"thresholds": [0.2, 0.6]}, (ONE_HOT[:, 0, 0], BITS[1][:, 0, 0])),
+    ("CosineSimilarity", {}, REAL),
     ("Mean", {}, (SCORES,)),
     ("Sum", {}, (SCORES[:, 0, 0],)),
 ]
@@ -86,6 +104,18 @@ def test_masked_steps_do_not_count():
     assert_close([kind.MeanSquaredError()(np.zeros((1, 3, 1)), y_pred) for kind in (losses, metrics)], [5, 5])
 
 
+def test_dice_leaves_out_masked_steps():
+    y_pred = with_mask(ops.array([[[1.0], [0.5], [np.nan]]]), [[True, True, False]])
+    assert_close([losses.Dice(axis=axis)(np.ones((1, 3, 1)), y_pred) for axis in (None, (1, 2))], [1 / 7] * 2)
+
+
+@pytest.mark.parametrize("loss", [losses.BinaryFocalCrossentropy, losses.CategoricalFocalCrossentropy])
+def test_focal_losses_learn_from_extreme_logits(loss, run):
+    function = loss(alpha=1.0, gamma=0.5, from_logits=True, reduction="sum")
+    gradient = run(lamella.grad(lambda z: function([[1, 0], [1, 0]], z)), np.float32([[200, -200], [-200, 200]]))
+    assert_close(np.sign(np.round(gradient.numpy(), 3)), np.array([[0, 0], [-1, 1]]))
+
+
 def test_crossentropy_uses_the_logits_behind_an_activation(run):
     def both(z):
         return losses.sparse_categorical_crossentropy([0], ops.softmax(z)), losses.binary_crossentropy(
@@ -104,6 +134,8 @@ def test_crossentropy_uses_the_logits_behind_an_activation(run):
         ("sparse_categorical_crossentropy", [[0, 1]], errors.ShapeError, "one-hot"),
         ("categorical_crossentropy", [1], errors.ShapeError, "use `sparse_categorical_crossentropy`"),
         ("binary_crossentropy", [[0, 2]], errors.OutOfRangeError, "label 2"),
+        ("binary_focal_crossentropy", [[0, 2]], errors.OutOfRangeError, "focal_crossentropy got the label 2"),
+        ("categorical_focal_crossentropy", [1], errors.ShapeError, "one-hot"),
         ("mse", [1], errors.ShapeError, "targets of shape"),
     ],
 )
