@@ -19,6 +19,8 @@ class State(threading.local):
     trace: Trace | None = None
     tapes = 0
     journal: dict[Variable, Any] | None = None
+    stand_ins: dict[Variable, Any] | None = None
+    """Tensors that were assigned to variables, and that reads give as they are, so that gradients reach them."""
     device = os.environ.get("LAMELLA_DEVICE", "cpu")
 
 

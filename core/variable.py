@@ -70,6 +70,9 @@ class Variable(Concrete):
     @property
     def value(self) -> Tensor:
         """The value now. Later assignments do not change the tensor."""
+        given: Tensor | None = current.stand_ins.get(self) if current.stand_ins else None
+        if given is not None and (not current.trace or current.trace.assigned.get(self) is given):
+            return given
         value = current.trace.read(self) if current.trace else Tensor.of(self._lend())
         return p.Read(self)(value) if current.trace or current.tapes else value
 
@@ -81,6 +84,8 @@ class Variable(Concrete):
         if current.trace:
             current.trace.assigned[self] = tensor
             return self
+        if current.stand_ins:
+            current.stand_ins.pop(self, None)
         self._note_in_journal()
         self._replace(tensor.numpy() if tensor.array is None else tensor.array)
         return self

@@ -1,23 +1,54 @@
 """`Layer`, and the layers."""
 
-from lamella.layers import preprocessing, recurrent, spatial
+from lamella.layers import merging, preprocessing, recurrent, spatial
+from lamella.layers.attention import (
+    AdditiveAttention,
+    Attention,
+    GroupedQueryAttention,
+    GroupQueryAttention,
+    MultiHeadAttention,
+)
 from lamella.layers.dense import Dense
+from lamella.layers.einsum_dense import EinsumDense
+from lamella.layers.functions import Identity, Lambda
+from lamella.layers.input_spec import InputSpec
 from lamella.layers.inputs import Input, InputLayer
 from lamella.layers.layer import Layer
+from lamella.layers.merging import *
 from lamella.layers.neural_gpu import NeuralGPU, NeuralGPUCell
-from lamella.layers.noise import Dropout
-from lamella.layers.nonlinear import Activation, Maxout
-from lamella.layers.normalization import BatchNormalization, LayerNormalization
+from lamella.layers.noise import (
+    ActivityRegularization,
+    AlphaDropout,
+    Dropout,
+    GaussianDropout,
+    GaussianNoise,
+    SpatialDropout1D,
+    SpatialDropout2D,
+)
+from lamella.layers.nonlinear import ELU, Activation, LeakyReLU, Maxout, PReLU, ReLU, Softmax
+from lamella.layers.normalization import (
+    BatchNormalization,
+    GroupNormalization,
+    LayerNormalization,
+    RMSNormalization,
+    UnitNormalization,
+)
 from lamella.layers.preprocessing import *
 from lamella.layers.recurrent import *
-from lamella.layers.reshaping import Flatten, Reshape
+from lamella.layers.reshaping import Flatten, Permute, RepeatVector, Reshape
 from lamella.layers.segments import SegmentInput, UnsegmentInput
 from lamella.layers.spatial import *
 from lamella.layers.warping import WarpRBF
 
 __all__ = ["Activation", "Dense", "Dropout", "Flatten", "Input", "InputLayer", "Layer", "Maxout", "Reshape"]
 __all__ += ["NeuralGPU", "NeuralGPUCell", "SegmentInput", "UnsegmentInput", "WarpRBF"]
-__all__ += ["BatchNormalization", "LayerNormalization"]
+__all__ += ["BatchNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization", "UnitNormalization"]
+__all__ += ["AdditiveAttention", "Attention", "GroupQueryAttention", "GroupedQueryAttention", "MultiHeadAttention"]
+__all__ += ["EinsumDense", "Identity", "InputSpec", "Lambda", "Permute", "RepeatVector"]
+__all__ += ["ELU", "LeakyReLU", "PReLU", "ReLU", "Softmax"]
+__all__ += ["ActivityRegularization", "AlphaDropout", "GaussianDropout", "GaussianNoise"]
+__all__ += ["SpatialDropout1D", "SpatialDropout2D"]
+__all__ += merging.__all__
 __all__ += preprocessing.__all__
 __all__ += recurrent.__all__
 __all__ += spatial.__all__

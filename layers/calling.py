@@ -150,3 +150,14 @@ def step_mask(who: object, sequences: Tensor, mask: Any) -> Tensor:
             "Pass one boolean for each step of each sequence."
         )
     return ops.any(keep, tuple(range(2, keep.ndim))) if keep.ndim > 2 else keep
+
+
+def listed_inputs(who: object, inputs: Any, least: int, most: int | None = None) -> list[Tensor]:
+    """The tensors of a layer that takes a list of them."""
+    if not (isinstance(inputs, list | tuple) and least <= len(inputs) <= (most or len(inputs))):
+        count = f"at least {least}" if most is None else " or ".join(map(str, range(least, most + 1)))
+        raise ShapeError(
+            f"{who} got an input of shape {shapes_of(inputs)}, but expected a list of tensors: {count}.\n"
+            "Call it as `layer([a, b])`."
+        )
+    return [as_tensor(x) for x in inputs]

@@ -20,9 +20,10 @@ from lamella.core.naming import auto_name
 from lamella.core.random import SeedGenerator
 from lamella.core.state import using
 from lamella.core.tensor import Tensor
-from lamella.core.variable import Variable
+from lamella.core.variable import Variable, trial
 from lamella.layers import activations, constraints, initializers, regularizers
 from lamella.layers.calling import as_tensors, by_name, completed, masks_of, parameters, scope, shapes_of, with_masks
+from lamella.layers.input_spec import check_inputs
 
 _LOOKUPS: dict[str, Callable[[Any], Any]] = {
     "activation": activations.get,
@@ -89,6 +90,7 @@ class Layer(Holder):
 
     built = False
     supports_masking = False
+    input_spec = None  # type: Any
     _untracked: ClassVar[tuple[str, ...]] = ("_calls",)
 
     def __init_subclass__(cls) -> None:
@@ -199,6 +201,8 @@ class Layer(Holder):
         call = type(self).call
         named = by_name(call, args, kwargs)
         inputs = args[0] if args else next((named[name] for name in [*parameters(call), *named] if name in named), None)
+        if self.input_spec:
+            check_inputs(self, self.input_spec, inputs)
         if not self.built:
             self._build_for(inputs, named)
         if scope.depth == 0 and scope.losses:
@@ -211,9 +215,33 @@ class Layer(Holder):
             outputs = self.call(*args, **completed(call, named, kwargs, training, mask))
         outputs = tree.map_structure(lambda y: y.value if isinstance(y, Variable) else y, outputs)
         if self.activity_regularizer:
-            for y in tree.flatten(outputs):
-                self.add_loss(ops.divide_no_nan(self.activity_regularizer(y), y.shape[0] if y.shape else 1))
+            self._penalize(outputs)
         return self._masked(inputs, outputs, mask, "mask" in parameters(call))
+
+    def _penalize(self, outputs: Any) -> None:
+        for y in tree.flatten(outputs):
+            self.add_loss(ops.divide_no_nan(self.activity_regularizer(y), y.shape[0] if y.shape else 1))
+
+    def stateless_call(
+        self, trainable_variables: Any, non_trainable_variables: Any, *args: Any, return_losses: bool = False, **kw: Any
+    ) -> tuple[Any, ...]:
+        """Calls the layer with these values for its variables, and changes none. Gradients reach the values.
+
+        Returns the outputs, the new non-trainable values and, if asked for, the losses.
+        """
+        if not self.built:
+            raise ValueError(f"{self} has no variables to stand in for yet.\nCall it on some data, or call `build`.")
+        trainable, state = self.trainable_variables, self.non_trainable_variables
+        counts, expected = (len(trainable_variables), len(non_trainable_variables)), (len(trainable), len(state))
+        require(counts == expected, self, "the numbers of trainable and other values", counts, str(expected))
+        pairs = zip([*trainable, *state], [*trainable_variables, *non_trainable_variables], strict=True)
+        given = {variable: as_tensor(value, variable.dtype) for variable, value in pairs}
+        with trial():
+            for variable, value in given.items():
+                variable.assign(value)
+            with using(stand_ins=given):
+                results = self(*args, **kw), [variable.value for variable in state]
+                return (*results, self.losses) if return_losses else results
 
     def _build_for(self, inputs: Any, named: dict[str, Any]) -> None:
         wanted = list(parameters(type(self).build))

@@ -1,4 +1,4 @@
-"""Layers that bring their input to zero mean and unit variance, then apply a learned scale and offset."""
+"""Layers that bring their input to a standard scale, most of them with a learned gain and offset."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,17 +23,22 @@ def _moments(x: Tensor, mask: Tensor | None, axes: Sequence[int]) -> tuple[Tenso
     return mean, ops.masked_mean(ops.square(x - centre), mask, axes) - ops.square(mean - centre)
 
 
+def unit_length(x: Tensor, axis: Any, least: float) -> Tensor:
+    """`x` over its Euclidean length, which is taken to be at least `least`."""
+    return ops.multiply(x, ops.rsqrt(ops.maximum(ops.sum(ops.square(x), axis, keepdims=True), least * least)))
+
+
 class _Settings:
-    """What the base class reads. Each layer declares them as fields itself, in Keras's order."""
+    """What the base classes read. Each layer declares them as fields itself, in Keras's order."""
 
     axis: Any
     epsilon: float
     center: bool
-    scale: bool
+    scale: Any
 
 
-class Normalizing(Layer, _Settings):
-    """`(x - mean) / sqrt(variance + epsilon) * gamma + beta`, with weights that span `axis`."""
+class AlongAxes(Layer, _Settings):
+    """A layer with weights that span `axis`."""
 
     supports_masking = True
 
@@ -51,8 +56,6 @@ class Normalizing(Layer, _Settings):
                 f"{self} got an input of shape {input_shape}, but expected one tensor with a known size along "
                 f"axis={self.axis}.\nGive that size in `Input`, or choose another axis."
             )
-        self.gamma = self._add_named("gamma", self._sizes) if self.scale else None
-        self.beta = self._add_named("beta", self._sizes) if self.center else None
 
     def _checked_axes(self, x: Tensor) -> list[int]:
         axes = self._axes(x.ndim)
@@ -65,6 +68,15 @@ class Normalizing(Layer, _Settings):
 
     def _aligned(self, weight: Variable, x: Tensor) -> Tensor:
         return ops.expand_dims(weight, [axis for axis in range(x.ndim) if axis not in self._axes(x.ndim)])
+
+
+class Normalizing(AlongAxes):
+    """`(x - mean) / sqrt(variance + epsilon) * gamma + beta`."""
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        self.gamma = self._add_named("gamma", self._sizes) if self.scale else None
+        self.beta = self._add_named("beta", self._sizes) if self.center else None
 
     def _normalized(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         factor = ops.rsqrt(variance + self.epsilon)
@@ -165,3 +177,65 @@ class LayerNormalization(Normalizing):
 
     def call(self, inputs: Tensor) -> Tensor:
         return self._normalized(inputs, *_moments(inputs, None, self._checked_axes(inputs)))
+
+
+class GroupNormalization(LayerNormalization):
+    """Normalizes each sample over each group of neighbouring channels, at all positions. From Wu and He, 2018.
+
+    Args:
+        groups: A divisor of the number of channels, or -1 for a group for each.
+        axis: The channels' axis.
+    """
+
+    groups: int = 32
+
+    _follows = (("groups", "input_dim"),)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(hasattr(self.axis, "__index__") and self.axis != 0, self, "axis", self.axis, "one, not the batch axis")
+        valid = hasattr(self.groups, "__index__") and (self.groups > 0 or self.groups == -1)
+        require(valid, self, "groups", self.groups, "a positive integer, or -1")
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        (channels,) = self._sizes
+        require(channels % self.groups == 0, self, "groups", self.groups, f"a divisor of its {channels} channels")
+
+    def call(self, inputs: Tensor) -> Tensor:
+        (axis,), (channels,) = self._checked_axes(inputs), self._sizes
+        groups = channels if self.groups == -1 else self.groups
+
+        def resized(x: Tensor, *sizes: int) -> tuple[Any, ...]:
+            return (*x.shape[:axis], *sizes, *x.shape[x.ndim - (inputs.ndim - axis - 1) :])
+
+        grouped = ops.reshape(inputs, resized(inputs, groups, channels // groups))
+        moments = _moments(grouped, None, [other for other in range(1, grouped.ndim) if other != axis])
+        spread = (ops.broadcast_to(x, resized(x, groups, channels // groups)) for x in moments)
+        return self._normalized(inputs, *(ops.reshape(x, resized(x, channels)) for x in spread))
+
+
+class RMSNormalization(AlongAxes):
+    """`x / sqrt(mean(x * x) + epsilon) * scale` over `axis`. From Zhang and Sennrich, 2019."""
+
+    axis: Any = -1
+    epsilon: float = 1e-6
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        self.scale = self.add_weight(self._sizes, "ones", name="scale")
+
+    def call(self, x: Tensor) -> Any:
+        power = ops.mean(ops.square(x), self._checked_axes(x), keepdims=True)
+        return x * ops.rsqrt(power + self.epsilon) * self._aligned(self.scale, x)
+
+
+class UnitNormalization(Layer):
+    """Scales each sample to a Euclidean length of 1 over one axis or several. Zeros stay zeros."""
+
+    axis: Any = -1
+
+    supports_masking = True
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return unit_length(ops.cast(inputs, self.dtype), self.axis, 1e-12)

@@ -6,6 +6,7 @@ from lamella.core import ops
 from lamella.core.dims import product
 from lamella.core.errors import require
 from lamella.core.tensor import Tensor
+from lamella.layers.input_spec import InputSpec
 from lamella.layers.layer import Layer
 
 
@@ -38,3 +39,32 @@ class Reshape(Layer):
         # Worked out on one sample, so that a batch of no rows has a shape too.
         sample = ops.reshape(ops.zeros(inputs.shape[1:], "bool"), self.target_shape)
         return ops.reshape(inputs, (inputs.shape[0], *sample.shape))
+
+
+class Permute(Layer):
+    """Reorders the axes after the batch's, which count from 1: `Permute((2, 1))` transposes each sample."""
+
+    dims: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        valid = isinstance(self.dims, list | tuple) and sorted(self.dims) == list(range(1, len(self.dims) + 1))
+        require(valid, self, "dims", self.dims, "the numbers from 1 up in any order, such as (2, 1)")
+        self.dims, self.input_spec = tuple(self.dims), InputSpec(ndim=len(self.dims) + 1)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.transpose(inputs, (0, *self.dims))
+
+
+class RepeatVector(Layer):
+    """Maps `(batch, features)` to `(batch, n, features)`."""
+
+    n: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(hasattr(self.n, "__index__") and self.n > 0, self, "n", self.n, "a positive integer")
+        self.input_spec = InputSpec(ndim=2)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.broadcast_to(inputs[:, None], (inputs.shape[0], self.n, inputs.shape[1]))

@@ -1,6 +1,7 @@
 """Layers for sequences: those that carry a state through one, their cells, and those that make masks."""
 
 from lamella.layers.recurrent.cells import GRUCell, LSTMCell, SimpleRNNCell
+from lamella.layers.recurrent.convolutional import ConvLSTM2D
 from lamella.layers.recurrent.embedding import Embedding, Masking
 from lamella.layers.recurrent.rnn import RNN
 from lamella.layers.recurrent.shorthands import GRU, LSTM, SimpleRNN
@@ -12,6 +13,7 @@ __all__ = [
     "LSTM",
     "RNN",
     "Bidirectional",
+    "ConvLSTM2D",
     "Embedding",
     "GRUCell",
     "LSTMCell",

@@ -23,10 +23,15 @@ Masks: TypeAlias = list[Tensor]
 _held: ContextVar[dict[Layer, tuple[Masks, Masks]]] = ContextVar("dropout masks")
 
 
-class Cell(Layer):
+class _Settings:
+    """What the base class reads. Subclasses declare it, to have it first among their arguments."""
+
+    units: Any
+
+
+class Cell(Layer, _Settings):
     """A kernel, a recurrent kernel and a bias, each `gates * units` wide. Subclasses give the formula in `step`."""
 
-    units: int
     activation: ActivationLike = "tanh"
     use_bias: bool = True
     kernel_initializer: InitializerLike = "glorot_uniform"
@@ -54,6 +59,7 @@ class Cell(Layer):
         self.seed_generator = random.SeedGenerator(self.seed)
         self.output_size = self.units
         self.state_size: Any = self.units
+        self._state_shape: tuple[Any, ...] = (self.units,)
 
     def build(self, input_shape: Any) -> None:
         if len(input_shape) != 2 or not hasattr(input_shape[1], "__index__"):
@@ -61,34 +67,41 @@ class Cell(Layer):
                 f"{self} got steps of shape {input_shape}, but expected (batch, features) with a known number of "
                 "features.\nReshape the sequences to (batch, time, features)."
             )
+        self._add_weights(input_shape[1])
+        self._step_shape: tuple[Any, ...] = (input_shape[1],)
+
+    def _add_weights(self, features: int, window: tuple[int, ...] = ()) -> None:
         width = self.gates * self.units
-        self.kernel = self._add_named("kernel", (input_shape[1], width))
-        self.recurrent_kernel = self._add_named("recurrent", (self.units, width), name="recurrent_kernel")
+        self.kernel = self._add_named("kernel", (*window, features, width))
+        self.recurrent_kernel = self._add_named("recurrent", (*window, self.units, width), name="recurrent_kernel")
         self.bias: Any = self._add_bias(width) if self.use_bias else None
 
     def _add_bias(self, width: int) -> Any:
         return self._add_named("bias", (width,))
 
     def get_initial_state(self, batch_size: Any = None) -> list[Tensor]:
-        return [ops.zeros((batch_size, size), self.dtype) for size in listed(self.state_size)]
+        return [ops.zeros((batch_size, *self._state_shape), self.dtype) for _ in listed(self.state_size)]
 
     def draw_masks(self, rows: Size) -> tuple[Masks, Masks]:
         """For the input and for the state. As in Keras, recurrent dropout gives each gate masks of its own."""
         count = self.gates if self.recurrent_dropout or getattr(self, "implementation", 2) == 1 else 1
 
-        def draw(rate: float, width: Size) -> Masks:
-            ones = ops.ones((rows, width), self.dtype)
+        def draw(rate: float, shape: tuple[Any, ...]) -> Masks:
+            ones = ops.ones((rows, *shape), self.dtype)
             return [random.dropout(ones, rate, seed=self.seed_generator) for _ in range(count if rate else 0)]
 
-        return draw(self.dropout, self.kernel.shape[0]), draw(self.recurrent_dropout, self.units)
+        return draw(self.dropout, self._step_shape), draw(self.recurrent_dropout, self._state_shape)
 
-    def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+    def _check_step(self, inputs: Tensor) -> None:
         features = self.kernel.shape[0]
         if inputs.ndim != 2 or not same(inputs.shape[1], features):
             raise ShapeError(
                 f"{self} got steps of shape {static(inputs.shape)}, but expected (batch, {features}), the shape it "
                 f"was built for.\nPass {features} features, or create a second layer for this input."
             )
+
+    def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+        self._check_step(inputs)
         before = fitted_state(self, states, Cell.get_initial_state(self, inputs.shape[0]), exact=True)
         masks = (_held.get({}).get(self) or self.draw_masks(inputs.shape[0])) if training else ([], [])
         after = self.step(inputs, before, *masks)
@@ -129,31 +142,26 @@ class SimpleRNNCell(Cell):
         recurrent_dropout: Likewise for `h`.
     """
 
+    units: int
+
+    _follows = (("units", "input_dim"),)
+
     def step(self, x: Tensor, states: list[Tensor], x_masks: Masks, h_masks: Masks) -> list[Tensor]:
         scores = _dot(x, self.kernel, x_masks) + _dot(states[0], self.recurrent_kernel, h_masks)
         return [self.activation(_plus(scores, self.bias))]
 
 
-class LSTMCell(Cell):
-    """One step of a long short-term memory (Hochreiter and Schmidhuber, 1997), whose states are `[h, c]`.
-
-    Args:
-        recurrent_activation: That of the gates.
-        unit_forget_bias: Starts the forget gate's bias at 1.
-        implementation: With 1, each gate has its own input dropout mask.
-
-    >>> output, (h, c) = LSTMCell(4)(ops.ones((2, 3)), [ops.zeros((2, 4)), ops.zeros((2, 4))])
-    >>> output.shape
-    (2, 4)
-    """
+class LongMemory(Cell):
+    """The gates and the two states of an LSTM, whatever its products are."""
 
     recurrent_activation: ActivationLike = "sigmoid"
     unit_forget_bias: bool = True
-    _: KW_ONLY
-    implementation: int = 2
 
     gates = 4
-    _follows = (("recurrent_activation", "activation"), ("unit_forget_bias", "bias_initializer"))
+    _follows: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("recurrent_activation", "activation"),
+        ("unit_forget_bias", "bias_initializer"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -167,12 +175,34 @@ class LSTMCell(Cell):
         initializer = open_forget_gate if self.unit_forget_bias else self.bias_initializer
         return self._add_named("bias", (width,), initializer=initializer)
 
-    def step(self, x: Tensor, states: list[Tensor], x_masks: Masks, h_masks: Masks) -> list[Tensor]:
-        (h, c), gate = states, self.recurrent_activation
-        scores = _dot(x, self.kernel, x_masks) + _dot(h, self.recurrent_kernel, h_masks)
-        i, f, g, o = ops.split(_plus(scores, self.bias), 4, axis=1)
+    def _remember(self, scores: Tensor, c: Tensor, axis: int) -> list[Tensor]:
+        (i, f, g, o), gate = ops.split(scores, 4, axis=axis), self.recurrent_activation
         c = gate(f) * c + gate(i) * self.activation(g)
         return [gate(o) * self.activation(c), c]
+
+
+class LSTMCell(LongMemory):
+    """One step of a long short-term memory (Hochreiter and Schmidhuber, 1997), whose states are `[h, c]`.
+
+    Args:
+        recurrent_activation: That of the gates.
+        unit_forget_bias: Starts the forget gate's bias at 1.
+        implementation: With 1, each gate has its own input dropout mask.
+
+    >>> output, (h, c) = LSTMCell(4)(ops.ones((2, 3)), [ops.zeros((2, 4)), ops.zeros((2, 4))])
+    >>> output.shape
+    (2, 4)
+    """
+
+    units: int
+    _: KW_ONLY
+    implementation: int = 2
+
+    _follows = (("units", "input_dim"),)
+
+    def step(self, x: Tensor, states: list[Tensor], x_masks: Masks, h_masks: Masks) -> list[Tensor]:
+        scores = _dot(x, self.kernel, x_masks) + _dot(states[0], self.recurrent_kernel, h_masks)
+        return self._remember(_plus(scores, self.bias), states[1], 1)
 
 
 class GRUCell(Cell):
@@ -182,13 +212,14 @@ class GRUCell(Cell):
         reset_after: Applies the reset gate after the recurrent product, which then has a bias of its own.
     """
 
+    units: int
     recurrent_activation: ActivationLike = "sigmoid"
     reset_after: bool = True
     _: KW_ONLY
     implementation: int = 2
 
     gates = 3
-    _follows = (("recurrent_activation", "activation"), ("reset_after", "recurrent_dropout"))
+    _follows = (("units", "input_dim"), ("recurrent_activation", "activation"), ("reset_after", "recurrent_dropout"))
 
     def _add_bias(self, width: int) -> Any:
         return self._add_named("bias", (2, width) if self.reset_after else (width,))

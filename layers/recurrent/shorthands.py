@@ -10,7 +10,7 @@ from lamella.layers.layer import Layer
 from lamella.layers.recurrent.cells import Cell, GRUCell, LSTMCell, SimpleRNNCell
 from lamella.layers.recurrent.rnn import RNN
 
-_FLAGS = "return_sequences", "return_state", "go_backwards", "stateful", "unroll"
+_FLAGS = "return_sequences", "return_state", "go_backwards", "stateful"
 
 
 class Shorthand(RNN):
@@ -20,7 +20,7 @@ class Shorthand(RNN):
     _signature: ClassVar[Signature]
 
     def __init_subclass__(cls, cell: type[Cell] | None = None, last: tuple[str, ...] = ()) -> None:
-        """`last` names the arguments that Keras puts after those of `RNN`."""
+        """`last` names the arguments that Keras puts after `stateful`."""
         super().__init_subclass__()
         if cell is None:
             return
@@ -68,11 +68,11 @@ def _of_cell(name: str) -> property:
     return property(lambda self: getattr(self.cell, name), lambda self, value: setattr(self.cell, name, value))
 
 
-class SimpleRNN(Shorthand, cell=SimpleRNNCell, last=("seed",)):
+class SimpleRNN(Shorthand, cell=SimpleRNNCell, last=("unroll", "seed")):
     """`RNN(SimpleRNNCell(units))`, with the arguments of both."""
 
 
-class LSTM(Shorthand, cell=LSTMCell, last=("use_cudnn",)):
+class LSTM(Shorthand, cell=LSTMCell, last=("unroll", "use_cudnn")):
     """`RNN(LSTMCell(units))`, with the arguments of both.
 
     >>> from lamella.core import ops
@@ -82,5 +82,5 @@ class LSTM(Shorthand, cell=LSTMCell, last=("use_cudnn",)):
     """
 
 
-class GRU(Shorthand, cell=GRUCell, last=("reset_after", "use_cudnn")):
+class GRU(Shorthand, cell=GRUCell, last=("unroll", "reset_after", "use_cudnn")):
     """`RNN(GRUCell(units))`, with the arguments of both."""

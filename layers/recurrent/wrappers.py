@@ -23,6 +23,8 @@ _MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Any]]] = {
 }
 _BY_STEP = "stateful", "activity_regularizer", "noise_shape", "saturation_weight"
 """A layer that has one of these may treat a batch of all the steps differently from each step's batch."""
+_CODE = "activation", "function"
+"""The endings of the attributes that may hold a user's function."""
 
 
 class Bidirectional(Layer):
@@ -150,7 +152,7 @@ def _keeps_rows_apart(layer: Layer, training: Any) -> bool:
     """Whether all steps can be one batch. Users' code may mix rows, and moving statistics do."""
     for part in layer._flatten_layers():
         calls = getattr(getattr(part, "_wiring", None), "calls", ())
-        code = [type(part), *(x for name, x in vars(part).items() if callable(x) and name.endswith("activation"))]
+        code = [type(part), *(x for name, x in vars(part).items() if callable(x) and name.endswith(_CODE))]
         own_code = all(getattr(x, "__module__", "").startswith("lamella.") for x in code)
         own_code &= all(isinstance(call.function, Layer) for call in calls)
         if not own_code or any(getattr(part, name, None) for name in _BY_STEP):
