@@ -27,7 +27,7 @@ def as_array(x: Any, dtype: str | None = None) -> Array:
     if array.dtype.kind not in "biuf":
         raise DTypeError(
             f"lamella got a {type(x).__name__} with elements of dtype {array.dtype}, but expected numbers.\n"
-            "Encode text and categories as numbers, and fill in missing values."
+            "Encode text as numbers (apply text layers to the data first), and fill in missing values."
         )
     if dtype is None:
         dtype = array.dtype.name

@@ -19,6 +19,8 @@ class InputLayer(Layer):
     built = True
 
     def __post_init__(self) -> None:
+        expected = "a number type: there are no string tensors, so apply text layers to the data first"
+        require(getattr(self.dtype, "name", self.dtype) not in ("string", str), "Input", "dtype", self.dtype, expected)
         super().__post_init__()
         shape = self._sample_shape if self.shape is None else self.shape
         given = shape if self.batch_shape is None else self.batch_shape

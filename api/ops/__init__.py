@@ -38,6 +38,7 @@ from lamella.core.ops.shapes import (
     swapaxes, tile, transpose, unstack,
 )
 from lamella.ops import linalg, nn
+from lamella.ops import image as image
 
 __all__ = [
     "abs", "absolute", "add", "all", "amax", "amin", "any", "arange", "arccos", "arcsin", "arctan", "argmax", "argmin",

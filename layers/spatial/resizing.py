@@ -1,10 +1,11 @@
-"""Layers that make space larger or smaller without computing anything."""
+"""Layers that make space larger or smaller."""
 
 from typing import Any
 
 from lamella.core import ops
 from lamella.core.dims import assume_nonnegative, static
 from lamella.core.errors import ShapeError, require
+from lamella.core.ops import image
 from lamella.core.tensor import Tensor
 from lamella.layers.spatial.base import Spatial
 
@@ -61,7 +62,7 @@ class Cropping(Spatial):
 
 
 class UpSampling(Spatial):
-    """Repeats each position `size` times along each spatial axis. The only `interpolation` is "nearest".
+    """Repeats each position `size` times along each spatial axis. In 2D it can interpolate, as `Resizing` does.
 
     >>> UpSampling1D()([[[1.0], [2.0]]]).numpy().ravel()
     array([1., 1., 2., 2.], dtype=float32)
@@ -74,11 +75,15 @@ class UpSampling(Spatial):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._per_axis("size")
-        require(self.interpolation == "nearest", self, "interpolation", self.interpolation, "'nearest'")
+        self.interpolation = str(self.interpolation).lower()
+        known = tuple(image.KERNELS) if self.rank == 2 else ("nearest",)
+        require(self.interpolation in known, self, "interpolation", self.interpolation, f"one of {known}")
 
     def call(self, inputs: Tensor) -> Tensor:
         x = self._channels_last(inputs)
         pairs = list(zip(x.shape, (1, *self.size, 1), strict=True))
+        if self.interpolation != "nearest":
+            return self._in_format(image.resize(x, [size * count for size, count in pairs[1:3]], self.interpolation))
         repeated = ops.broadcast_to(ops.expand_dims(x, range(1, 2 * x.ndim, 2)), [n for pair in pairs for n in pair])
         return self._in_format(ops.reshape(repeated, [size * count for size, count in pairs]))
 

@@ -44,6 +44,8 @@ def save_weights(model: Model, filepath: str | os.PathLike[str], overwrite: bool
                 group.attrs["name"] = getattr(holder, "name", "")
                 if not isinstance(holder, Layer):
                     group.attrs["kind"] = type(holder).__name__
+                if hasattr(holder, "_learned") and (learned := holder._learned()):
+                    group.attrs["learned"] = learned  # such as a vocabulary; Keras passes over it
                 if isinstance(holder, Optimizer):
                     variables = describe_optimizer(model, holder, group)
                 else:
@@ -63,14 +65,18 @@ def load_weights(model: Model, filepath: str | os.PathLike[str]) -> None:
                 if root.userblock_size == HEADER_BYTES and not sealed and "lamella" in root.attrs:
                     raise OSError("its checksum is missing")
                 values = _read(model, _stored(root, path), path)
+                learned = {x: root[name].attrs.get("learned") for name, x in layout(model).items() if name in root}
         except (OSError, KeyError, RuntimeError) as error:
             raise DamagedFileError(
                 f"{path} cannot be read as a `.weights.h5` file: {error}.\nCheck the path, or copy it again."
             ) from error
+    updates = [x._relearn(text) for x, text in learned.items() if text and hasattr(x, "_relearn")]
     with transaction():
         while values:
             variable, value = values.popitem()
             variable.assign(value)
+    for update in updates:
+        update()
 
 
 def _stored(root: Any, path: Path) -> dict[str, Any]:

@@ -242,7 +242,7 @@ def built(layer, *shape):
         (lambda: layers.AveragePooling2D(), "needs the argument 'pool_size'"),
         (lambda: layers.ZeroPadding2D((1, 2, 3)), r"padding=\(1, 2, 3\)"),
         (lambda: layers.Cropping1D(-1), "cropping=-1"),
-        (lambda: layers.UpSampling2D(interpolation="bilinear"), "expected 'nearest'"),
+        (lambda: layers.UpSampling2D(interpolation="lanczos3"), "expected one of"),
         (lambda: built(layers.Conv2D(4, 3), 28, 28), r"\(None, 28, 28\), but .* \(batch, height, width, channels\)"),
         (lambda: built(layers.MaxPooling1D(), 8, 8, 3), r"\(batch, steps, channels\)"),
         (lambda: layers.GlobalAvgPool1D()([Input((3, 3))] * 3), "expected one tensor"),

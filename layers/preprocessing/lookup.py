@@ -1,0 +1,203 @@
+"""Vocabularies, and the layer that looks integers up in one."""
+
+import copy
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lamella.core import ops
+from lamella.core import primitives as p
+from lamella.core.convert import as_tensor
+from lamella.core.dtypes import floatx, is_float
+from lamella.core.errors import DTypeError, OutOfRangeError, require
+from lamella.core.tensor import Tensor
+from lamella.layers.preprocessing.adapting import batches, is_whole, require_data
+from lamella.layers.preprocessing.categories import Encoding, count_up_to
+
+
+class Lookup(Encoding):
+    """Ids go to the mask token (in "int" mode), then to unknown tokens, then to the vocabulary, commonest first.
+
+    The fields `vocabulary` and `idf_weights` always hold the present ones, so the config does too.
+    """
+
+    _modes = *Encoding._modes, "tf_idf"
+    _untracked = *Encoding._untracked, "vocabulary", "idf_weights", "_ids"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.max_tokens: Any
+        self.num_oov_indices: int
+        self.mask_token: Any
+        self.oov_token: Any
+        self.pad_to_max_tokens: bool
+        self.invert: bool
+        count, most = self.num_oov_indices, self.max_tokens
+        require(hasattr(count, "__index__") and count >= 0, self, "num_oov_indices", count, "an integer of at least 0")
+        valid = not self.pad_to_max_tokens if most is None else most > max(len(self._special), 1)
+        require(valid, self, "max_tokens", most, "more than 1 and than the special tokens; pad_to_max_tokens needs it")
+        require(not self.invert or self.output_mode == "int", self, "output_mode", self.output_mode, "'int' to invert")
+        self._ids: dict[Any, int] = {}
+        vocabulary, weights = vars(self)["vocabulary"], vars(self)["idf_weights"]
+        require(vocabulary is not None or weights is None, self, "vocabulary", None, "one, to go with idf_weights")
+        if vocabulary is not None:
+            self.set_vocabulary(vocabulary, weights)
+
+    def _tokens(self, data: Any) -> Any:
+        """The data as an array whose `tolist` gives tokens."""
+        raise NotImplementedError
+
+    def _documents(self, batch: Any, whole: bool) -> Iterable[list[Any]]:
+        tokens = self._tokens(batch)
+        rows = len(tokens) if tokens.ndim > 1 or (tokens.ndim and whole) else 1
+        return tokens.reshape(rows, -1).tolist() if tokens.size else []
+
+    @property
+    def _special(self) -> list[Any]:
+        masks = self.mask_token is not None and self.output_mode == "int"
+        return [self.mask_token] * masks + [self.oov_token] * self.num_oov_indices
+
+    def adapt(self, data: Any, steps: int | None = None) -> None:
+        """Learns the vocabulary from an array, or from an iterable of batches. Of tied tokens, the greater is first."""
+        counts: Counter[Any] = Counter()
+        containing: Counter[Any] = Counter()
+        total, weighted = 0, self.output_mode == "tf_idf"
+        for batch in batches(self, data, steps):
+            for document in self._documents(batch, is_whole(data)):
+                total += 1
+                counts.update(document)
+                containing.update(set(document) if weighted else ())
+        found = counts.keys() - {self.mask_token, self.oov_token}
+        require_data(self, found)
+        tokens = sorted(found, key=lambda token: (counts[token], token), reverse=True)
+        tokens = tokens[: self.max_tokens and self.max_tokens - len(self._special)]
+        weights = np.log1p(total / (1 + np.array([containing[token] for token in tokens]))) if weighted else None
+        self.set_vocabulary(tokens, weights)
+
+    def set_vocabulary(self, vocabulary: Any, idf_weights: Any = None) -> None:
+        """Takes tokens, or the path of a file with one on each line. They may begin with the special tokens."""
+        if isinstance(vocabulary, str | os.PathLike):
+            text = Path(vocabulary).expanduser().read_text(self._file_encoding())
+            vocabulary = self._parsed(text.removeprefix("\ufeff").rstrip("\n").split("\n"))
+        given, special = self._tokens(vocabulary), self._special
+        require(given.ndim == 1 and given.size, self, "vocabulary.shape", given.shape, "a list of at least one token")
+        given = given.tolist()
+        full = given if given[: len(special)] == special else special + given
+        tokens = full[len(special) :]
+        reserved = {self.mask_token, self.oov_token if self.invert else None}
+        wrong = [token for token, count in Counter(tokens).items() if count > 1 or token in reserved]
+        require(not wrong, self, "tokens", wrong[:5], f"each token once, and special ones only first, as {special}")
+        require(
+            len(full) <= (self.max_tokens or len(full)), self, "max_tokens", self.max_tokens, f"{len(full)} or more"
+        )
+        if self.output_mode == "tf_idf":
+            shape = None if idf_weights is None else np.shape(idf_weights)
+            require(shape == (len(given),), self, "idf_weights.shape", shape, f"({len(given)},), one for each token")
+            weights = np.asarray(idf_weights, float)
+            idf_weights = [weights.mean().item()] * (len(full) - len(given)) + weights.tolist()
+        else:
+            require(idf_weights is None, self, "output_mode", self.output_mode, "'tf_idf' with idf_weights")
+        self.vocabulary: Any = full
+        self.idf_weights: Any = idf_weights
+        self._ids = {token: index for index, token in enumerate(tokens, len(special))}
+        if self.mask_token is not None:
+            self._ids[self.mask_token] = 0 if self.output_mode == "int" else -1
+
+    def _file_encoding(self) -> str:
+        return str(vars(self).get("encoding", "utf-8"))
+
+    def _parsed(self, lines: list[str]) -> list[Any]:
+        return lines
+
+    def get_vocabulary(self, include_special_tokens: bool = True) -> list[Any]:
+        return list(self.vocabulary or self._special)[0 if include_special_tokens else len(self._special) :]
+
+    def vocabulary_size(self) -> int:
+        return len(self.vocabulary or self._special)
+
+    def _learned(self) -> str | None:
+        """What a weights file keeps, beside the variables."""
+        return json.dumps([self._special, self.vocabulary, self.idf_weights]) if self.vocabulary else None
+
+    def _relearn(self, learned: str) -> Callable[[], None]:
+        special, vocabulary, weights = json.loads(learned)
+        require(special == self._special, self, "special tokens", self._special, f"{special}, as in the weights file")
+        copy.copy(self).set_vocabulary(vocabulary, weights)  # only to check it
+        return lambda: self.set_vocabulary(vocabulary, weights)
+
+    def _require_vocabulary(self) -> None:
+        if not self.vocabulary:
+            raise ValueError(f"{self} has no vocabulary yet.\nCall `adapt` or `set_vocabulary` first.")
+
+    def _unknown(self, token: Any) -> Exception:
+        return OutOfRangeError(
+            f"{self} got {token!r}, but expected a token of its vocabulary.\nAdd it, or set num_oov_indices=1."
+        )
+
+    def _output(self, ids: Tensor) -> Any:
+        depth = self.max_tokens if self.pad_to_max_tokens else self.vocabulary_size()
+        if self.output_mode != "tf_idf":
+            return self._encode(ids, depth, "int64")
+        return self._encode(ids, depth, floatx()) * np.pad(self.idf_weights, (0, depth - len(self.idf_weights)))
+
+
+class IntegerLookup(Lookup):
+    """Maps arbitrary integers to consecutive ids or, with `invert`, back. It compiles, so it can be part of a model.
+
+    >>> IntegerLookup(vocabulary=[40, 7])([7, 8, 40]).numpy()
+    array([2, 0, 1])
+    """
+
+    max_tokens: Any = None
+    num_oov_indices: int = 1
+    mask_token: Any = None
+    oov_token: Any = -1
+    vocabulary: Any = None
+    vocabulary_dtype: str = "int64"
+    idf_weights: Any = None
+    invert: bool = False
+    output_mode: str = "int"
+    sparse: bool = False
+    pad_to_max_tokens: bool = False
+    oov_method: str = "floormod"
+    salt: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.vocabulary_dtype == "int64", self, "vocabulary_dtype", self.vocabulary_dtype, "'int64'")
+        require(self.oov_method == "floormod", self, "oov_method", self.oov_method, "'floormod'")
+
+    def _fraction(self, value: Any) -> Exception:
+        return DTypeError(f"{self} got {value}, but expected whole numbers.\nUse Discretization or StringLookup.")
+
+    def _tokens(self, data: Any) -> Any:
+        values = np.asarray(data)
+        values = np.array(values.tolist()) if values.dtype == object else values
+        if values.dtype.kind not in "biuf" or not np.all(np.isfinite(values) & (values == np.floor(values))):
+            raise self._fraction(f"other values of dtype {values.dtype}")
+        return values.astype("int64")
+
+    def _parsed(self, lines: list[str]) -> list[Any]:
+        return list(map(int, lines))
+
+    def call(self, inputs: Tensor) -> Any:
+        self._require_vocabulary()
+        x = as_tensor(inputs)
+        if is_float(x.dtype):
+            p.check(x == ops.floor(x), x, self._fraction)
+        x = ops.cast(x, "int64")
+        if self.invert:
+            tokens = ops.gather(as_tensor(self.vocabulary, "int64"), x, 0)
+            return ops.where((x >= 0) & (x < self.vocabulary_size()), tokens, self.oov_token)
+        keys, ids = np.array(sorted(self._ids.items()), "int64").reshape(-1, 2).T
+        at = count_up_to(keys, x) - 1
+        known = ops.gather(as_tensor(keys), at, 0) == x
+        if not self.num_oov_indices:
+            p.check(known, x, self._unknown)
+        bucket = len(self._special) - self.num_oov_indices + x % max(self.num_oov_indices, 1)
+        return self._output(ops.where(known, ops.gather(as_tensor(ids), at, 0), bucket))
