@@ -36,9 +36,9 @@ class ModelCheckpoint(Monitor):
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
         if not (save_weights_only and self.filepath.endswith(".weights.h5")):
             raise ValueError(
-                f"ModelCheckpoint got filepath={self.filepath!r} and save_weights_only={save_weights_only}, but lamella "
-                "writes only weights files.\nPass save_weights_only=True and a name ending in '.weights.h5', and read "
-                "the file with `load_weights`."
+                f"ModelCheckpoint got filepath={self.filepath!r} and save_weights_only={save_weights_only}, but "
+                "lamella writes only weights files.\nPass save_weights_only=True and a name ending in '.weights.h5', "
+                "and read the file with `load_weights`."
             )
         self._epoch = self._batches = 0
         if save_freq != "epoch":

@@ -142,7 +142,9 @@ def test_lambda_callback():
     ],
 )
 def test_checkpoints(tmp_path, pattern, options, kernels):
-    fit(model := linear(), cb.ModelCheckpoint(tmp_path / f"new/{pattern}.weights.h5", save_weights_only=True, **options))
+    fit(
+        model := linear(), cb.ModelCheckpoint(tmp_path / f"new/{pattern}.weights.h5", save_weights_only=True, **options)
+    )
     found = {}
     for file in (tmp_path / "new").iterdir():
         model.load_weights(file)

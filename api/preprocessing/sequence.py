@@ -1,0 +1,5 @@
+"""Sequences of unequal lengths."""
+
+from lamella.models.datasets.arrays import pad_sequences
+
+__all__ = ["pad_sequences"]

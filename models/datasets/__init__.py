@@ -1,0 +1,1 @@
+"""Data for models: batches from arrays and folders, images, downloads and the public data sets."""
