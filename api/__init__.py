@@ -1,28 +1,36 @@
 """Keras-style layers and models on a compiled tensor engine."""
 
 from lamella import (
-    activations, backend, callbacks, config, constraints, errors, initializers, layers, losses, metrics, models, ops,
-    optimizers, random, regularizers, tree, utils,
+    _left_out, activations, backend, callbacks, config, constraints, datasets, errors, initializers, layers, losses,
+    metrics, models, ops, optimizers, preprocessing, random, regularizers, tree, utils,
 )
 from lamella.core.compiler.jit import jit
 from lamella.core.device import device
 from lamella.core.graph.autodiff import GradientTape, custom_gradient, grad, value_and_grad
 from lamella.core.graph.numeric import check_gradients
 from lamella.core.graph.symbolic import KerasTensor
+from lamella.core.naming import name_scope
 from lamella.core.tensor import Tensor
 from lamella.core.transforms import jacobian, vmap
 from lamella.core.variable import Variable
-from lamella.layers import Input, Layer
+from lamella.layers import Input, InputSpec, Layer
 from lamella.models import Model, Sequential
 from lamella.models.metrics import Metric
 from lamella.optim.losses import Loss
 from lamella.optim.optimizer import Optimizer
 
 __version__ = "0.1.0"
+_left_out.install()
+
+
+def version() -> str:
+    return __version__
+
 
 __all__ = [
-    "GradientTape", "Input", "KerasTensor", "Layer", "Loss", "Metric", "Model", "Optimizer", "Sequential", "Tensor",
-    "Variable", "activations", "backend", "callbacks", "check_gradients", "config", "constraints", "custom_gradient",
-    "device", "errors", "grad", "initializers", "jacobian", "jit", "layers", "losses", "metrics", "models", "ops",
-    "optimizers", "random", "regularizers", "tree", "utils", "value_and_grad", "vmap",
+    "GradientTape", "Input", "InputSpec", "KerasTensor", "Layer", "Loss", "Metric", "Model", "Optimizer", "Sequential",
+    "Tensor", "Variable", "activations", "backend", "callbacks", "check_gradients", "config", "constraints",
+    "custom_gradient", "datasets", "device", "errors", "grad", "initializers", "jacobian", "jit", "layers", "losses",
+    "metrics", "models", "name_scope", "ops", "optimizers", "preprocessing", "random", "regularizers", "tree", "utils",
+    "value_and_grad", "version", "vmap",
 ]

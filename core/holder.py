@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from lamella.core import ops, tree
 from lamella.core.config import Configurable
 from lamella.core.errors import ShapeError
+from lamella.core.naming import scoped
 from lamella.core.random import SeedGenerator
 from lamella.core.state import arrivals
 from lamella.core.variable import Variable
@@ -82,7 +83,7 @@ class Holder(Configurable):
     ) -> Variable:
         created = vars(self)["_created"]
         variable = Variable(initializer, shape, dtype, trainable, name or f"variable_{len(created)}")
-        variable.path = f"{vars(self).get('name')}/{variable.name}"
+        variable.path = scoped(f"{vars(self).get('name')}/{variable.name}")
         created.append(variable)
         vars(self)["_filled"][variable._arrival] = next(arrivals)
         return variable

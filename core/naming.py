@@ -2,8 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from lamella.core.errors import require
 
 _used: Counter[str] = Counter()
+_scope = ContextVar("scope", default="")
 
 
 def snake_case(name: str) -> str:
@@ -20,6 +26,21 @@ def numbered(name: str, used: Counter[str]) -> str:
 
 def auto_name(prefix: str) -> str:
     return numbered(snake_case(prefix), _used)
+
+
+def scoped(name: str) -> str:
+    return _scope.get() + name
+
+
+@contextmanager
+def name_scope(name: str) -> Iterator[None]:
+    """Puts `name/` before the `path` of each variable that is made inside."""
+    require(isinstance(name, str) and "/" not in name, "name_scope", "name", name, "a string with no '/'")
+    token = _scope.set(scoped(name) + "/")
+    try:
+        yield
+    finally:
+        _scope.reset(token)
 
 
 def clear_session() -> None:

@@ -14,7 +14,7 @@ from lamella.core.device import Array, allocate, to_device
 from lamella.core.dims import same_shape
 from lamella.core.dtypes import floatx, is_float, standardize_dtype
 from lamella.core.errors import ShapeError
-from lamella.core.naming import auto_name
+from lamella.core.naming import auto_name, scoped
 from lamella.core.operand import Concrete
 from lamella.core.state import Edits, arrivals, current, using
 from lamella.core.tensor import Tensor
@@ -46,7 +46,8 @@ class Variable(Concrete):
         name: str | None = None,
     ) -> None:
         Variable.made += 1
-        self.name = self.path = name or auto_name("variable")
+        self.name = name or auto_name("variable")
+        self.path = scoped(self.name)
         if callable(initializer):
             if shape is None or None in tuple(shape):
                 raise ShapeError(f"Variable {self.name!r} got shape={shape}, but expected every size to be known.")
