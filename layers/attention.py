@@ -5,7 +5,7 @@ A query that may see no key has weights of zero.
 
 from dataclasses import KW_ONLY
 from functools import reduce
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from lamella.core import ops, random
 from lamella.core.config import Configurable
@@ -146,6 +146,8 @@ class AdditiveAttention(Unprojected):
 class Projected(Attending):
     """Attention in several heads, each on its own projections of the query, the key and the value."""
 
+    if TYPE_CHECKING:  # checkers do not know `_follows`, and would put these before a subclass's fields
+        _: KW_ONLY
     dropout: float = 0.0
     use_bias: bool = True
     sliding_window: int | None = None
@@ -197,7 +199,7 @@ class Projected(Attending):
         """The heads of the query and of the key, the sizes of a key and of a value, and the output's shape if set."""
         raise NotImplementedError
 
-    def build(self, query_shape: Any, value_shape: Any, key_shape: Any = None) -> None:
+    def build(self, query_shape: Any, value_shape: Any, key_shape: Any = None) -> None:  # type: ignore[override]
         heads, shared, key_size, value_size, output_shape = self._sizes()
         self._add_projection("query", query_shape, (heads, key_size))
         self._add_projection("key", key_shape or value_shape, (shared, key_size))
@@ -313,7 +315,7 @@ class MultiHeadAttention(Projected):
         require(valid, self, "attention_axes", self.attention_axes, "axes between the batch's and the features'")
         return axes
 
-    def _penalize(self, outputs: Any) -> None:
+    def _penalize_activity(self, outputs: Any) -> None:
         """The last projection has done so."""
 
 

@@ -215,10 +215,10 @@ class Layer(Holder):
             outputs = self.call(*args, **completed(call, named, kwargs, training, mask))
         outputs = tree.map_structure(lambda y: y.value if isinstance(y, Variable) else y, outputs)
         if self.activity_regularizer:
-            self._penalize(outputs)
+            self._penalize_activity(outputs)
         return self._masked(inputs, outputs, mask, "mask" in parameters(call))
 
-    def _penalize(self, outputs: Any) -> None:
+    def _penalize_activity(self, outputs: Any) -> None:
         for y in tree.flatten(outputs):
             self.add_loss(ops.divide_no_nan(self.activity_regularizer(y), y.shape[0] if y.shape else 1))
 

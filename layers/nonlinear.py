@@ -122,7 +122,7 @@ class Softmax(Layer):
     def call(self, inputs: Tensor, mask: Any = None) -> Tensor:
         axes = ops.as_axes(self.axis, inputs.ndim)
         if mask is not None and mask is inputs._keras_mask:
-            mask = ops.align_mask(mask, inputs) if min(axes) < mask.ndim else None
+            mask = ops.align_mask(mask, inputs) if min(axes) < ops.ndim(mask) else None
         elif mask is not None:
             mask = ops.broadcast_to(as_tensor(mask, "float32") > 0.5, inputs.shape)
         return masked_softmax(inputs, mask, axes if len(axes) > 1 else axes[0])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from lamella.core import ops, random
 from lamella.core.dims import Size, same, static
@@ -32,6 +32,8 @@ class _Settings:
 class Cell(Layer, _Settings):
     """A kernel, a recurrent kernel and a bias, each `gates * units` wide. Subclasses give the formula in `step`."""
 
+    if TYPE_CHECKING:  # checkers do not know `_follows`, and would put these before a subclass's fields
+        _: KW_ONLY
     activation: ActivationLike = "tanh"
     use_bias: bool = True
     kernel_initializer: InitializerLike = "glorot_uniform"
@@ -154,6 +156,8 @@ class SimpleRNNCell(Cell):
 class LongMemory(Cell):
     """The gates and the two states of an LSTM, whatever its products are."""
 
+    if TYPE_CHECKING:
+        _: KW_ONLY
     recurrent_activation: ActivationLike = "sigmoid"
     unit_forget_bias: bool = True
 

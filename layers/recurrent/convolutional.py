@@ -12,7 +12,7 @@ from lamella.layers.recurrent.shorthands import Shorthand
 from lamella.layers.spatial.convolution import Convolution
 
 
-class ConvLSTMCell(LongMemory, Convolution):
+class ConvLSTMCell(LongMemory, Convolution):  # type: ignore[misc]
     """One step of an LSTM whose products are convolutions. That of the state keeps its size."""
 
     filters: int

@@ -10,7 +10,7 @@ import lamella
 from lamella import Input, InputSpec, errors, layers, ops
 from lamella.core.convert import with_mask
 from tests.helpers import assert_close, assert_same, floats
-from tests.layers.parity import assert_like_keras
+from tests.layers.parity import assert_like_keras, twins
 
 A, B, C = (floats(2, 4, 6, seed=seed) for seed in range(3))
 LONG, ROWS, FILM = floats(2, 5, 3, seed=3), floats(2, 6, seed=4), floats(2, 3, 5, 4, 2, seed=5)
@@ -135,14 +135,14 @@ def translator(k):
     return k.Model([source, target], y)
 
 
-@pytest.mark.parametrize("direction", ["to Keras", "from Keras"])
-def test_attention_crosses_files_and_ignores_padding(direction, keras, tmp_path):
-    ours, theirs, ids = translator(lamella), translator(keras), [np.int32([[1, 2, 3]]), np.int32([[4, 1]])]
-    source, target = (ours, theirs) if direction == "to Keras" else (theirs, ours)
-    source.set_weights([floats(*w.shape, seed=seed) for seed, w in enumerate(source.weights)])
-    source.save_weights(tmp_path / "a.weights.h5")
-    target.load_weights(tmp_path / "a.weights.h5")
-    assert_same(ours.get_weights(), theirs.get_weights())
+def test_attention_crosses_files_and_ignores_padding(tmp_path):
+    ids = [np.int32([[1, 2, 3]]), np.int32([[4, 1]])]
+    ours, theirs = twins(translator, ids)
+    for source, target in (ours, theirs), (theirs, ours):
+        target.set_weights([np.zeros(w.shape) for w in target.weights])
+        source.save_weights(tmp_path / "a.weights.h5")
+        target.load_weights(tmp_path / "a.weights.h5")
+        assert_same(ours.get_weights(), theirs.get_weights())
     expected = theirs.predict(ids, verbose=0)
     for padding in 0, 2:
         assert_close(ours.predict([np.pad(x, [(0, 0), (0, padding)]) for x in ids], verbose=0), expected, 1e-4)
@@ -173,16 +173,14 @@ def test_projections_start_apart_and_with_the_fans_of_their_matrices():
 @pytest.mark.parametrize(
     ("name", "args", "kwargs", "x", "masks", "call"),
     [
-        case("ActivityRegularization", 0.1, 0.2),
-        case("MultiHeadAttention", 2, 3, activity_regularizer="l2", kernel_regularizer="l1", call={"value": B}),
-        case("GroupQueryAttention", 3, 2, 1, activity_regularizer="l2", call={"value": B}),
+        case("ActivityRegularization", 0.1, 0.2, x={"inputs": A}),
+        case("MultiHeadAttention", 2, 3, activity_regularizer="l2", kernel_regularizer="l1", x=cross(A, B)),
+        case("GroupQueryAttention", 3, 2, 1, activity_regularizer="l2", x=cross(A, B)),
     ],
 )
-def test_losses(name, args, kwargs, x, masks, call, keras):
-    ours, theirs = (getattr(k.layers, name)(*args, **kwargs) for k in (lamella, keras))
-    ours(x, **call), theirs(x, **call)
-    theirs.set_weights(ours.get_weights())
-    theirs(x, **call)
+def test_losses(name, args, kwargs, x, masks, call):
+    ours, theirs = twins(lambda k: by_name(k, getattr(k.layers, name)(*args, **kwargs)), x)
+    ours(x), theirs(x)
     assert_close(sum(ours.losses), sum(theirs.losses))
 
 
