@@ -56,7 +56,7 @@ class F1Score(Tally):
 
 
 class _Overlap(Tally):
-    num_classes: int
+    num_classes: int  # type: ignore[misc]
     name: Any = None
     dtype: Any = None
     ignore_class: int | None = None
@@ -99,7 +99,7 @@ class _Overlap(Tally):
 
 
 @registry.add
-class MeanIoU(_Overlap):
+class MeanIoU(_Overlap):  # type: ignore[misc]
     """Intersection over union, averaged over the classes that occur.
 
     Labels and predictions are class numbers or, with `sparse_y_true` or `sparse_y_pred` off, scores along `axis`.
@@ -108,10 +108,10 @@ class MeanIoU(_Overlap):
 
 
 @registry.add
-class IoU(_Overlap):
+class IoU(_Overlap):  # type: ignore[misc]
     """`MeanIoU` over the classes in `target_class_ids`."""
 
-    target_class_ids: Any
+    target_class_ids: Any  # type: ignore[misc]
     _follows = (("target_class_ids", "num_classes"),)
 
     def __post_init__(self) -> None:

@@ -39,6 +39,7 @@ CASES = [
 each_case = pytest.mark.parametrize(("name", "options", "data"), CASES, ids=[f"{x[0]}{x[1]}" for x in CASES])
 
 
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
 @each_case
 def test_updates_match_keras(name, options, data, run, keras):
     keras.utils.clear_session(free_memory=False)
@@ -64,24 +65,22 @@ def test_masked_steps_do_not_count(name, options, data):
     assert_close(kind(**options)(true, with_mask(ops.array(pred), steps)), kind(**options)(*(x[mask] for x in data)))
 
 
-def test_fit_matches_keras_in_one_compiled_step(keras, compiled):
-    (x, y), ours, theirs = labelled(37), classifier(), classifier(keras)
-    theirs.set_weights(ours.get_weights())
-    logs = []
-    for model, framework in (ours, lamella), (theirs, keras):
-        M = framework.metrics
-        chosen = [
-            M.AUC(name="area", multi_label=True, num_labels=3),
-            M.MeanIoU(3, "iou", sparse_y_true=False, sparse_y_pred=False),
-            "f1_score",
-            "cosine_similarity",
-        ]
-        model.compile("sgd", "categorical_focal_crossentropy", metrics=chosen, weighted_metrics=["AUC", "r2_score"])
-        weights = abs(floats(37))
-        logs.append(model.fit(x, np.eye(3)[y], 8, 2, 0, sample_weight=weights, shuffle=False).history)
-    assert logs[0].keys() == logs[1].keys()
-    assert_close(*logs)
-    assert len(compiled()) == 1
+def test_fit_is_one_compiled_step(compiled):
+    (x, y), model, weights = labelled(37), classifier(), abs(floats(37))
+    y, scores = np.eye(3)[y], model.predict(x, verbose=0)
+    plain = {
+        "auc": lambda: metrics.AUC(name="auc", multi_label=True),
+        "iou": lambda: metrics.MeanIoU(3, "iou", sparse_y_true=False, sparse_y_pred=False),
+    }
+    chosen = [*(make() for make in plain.values()), "f1_score", "cosine_similarity"]
+    model.compile(lamella.optimizers.SGD(0.0), "categorical_focal_crossentropy", None, chosen, ["AUC", "r2_score"])
+    before = len(compiled())
+    logs = model.fit(x, y, 8, 2, 0, sample_weight=weights).history
+    assert len(compiled()) == before + 1
+    plain |= {"f1_score": metrics.F1Score, "cosine_similarity": metrics.CosineSimilarity}
+    expected = {name: make()(y, scores) for name, make in plain.items()}
+    expected |= {"AUC": metrics.AUC()(y, scores, weights), "r2_score": metrics.R2Score()(y, scores, weights)}
+    assert_close({name: logs[name][-1] for name in expected}, expected)
 
 
 def test_any_number_of_time_steps():

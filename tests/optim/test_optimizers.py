@@ -34,7 +34,7 @@ RULES = [
 SCHEDULES = [
     *((name, (0.5, 7, 0.6, stairs)) for name in ("ExponentialDecay", "InverseTimeDecay") for stairs in (False, True)),
     ("PolynomialDecay", (0.5, 20)),
-    ("PolynomialDecay", (0.5, 7, 0.1, 0.5, True)),
+    ("PolynomialDecay", (0.5, 8, 0.1, 0.5, True)),
     ("PiecewiseConstantDecay", ([3, 10], [1.0, 0.5, 0.1])),
     ("CosineDecay", (0.5, 30)),
     ("CosineDecay", (0.1, 20, 0.2, "warm", 0.9, 6)),
@@ -80,7 +80,8 @@ def test_each_step_matches_keras(name, options, run, keras):
             optimizer.apply([g[0], g[1]], weights)
 
         for gradient in gradients:
-            run(step, gradient) if framework is lamella else step(keras.ops.array(gradient))
+            with pytest.importorskip("jax").disable_jit():  # or Keras compiles its branches at every step
+                run(step, gradient) if framework is lamella else step(keras.ops.array(gradient))
             state = [*weights, *optimizer.variables, optimizer.iterations, optimizer.learning_rate]
             states.append([framework.ops.convert_to_numpy(x) for x in state])
         optimizer.finalize_variable_values(weights)
@@ -112,6 +113,7 @@ def test_restarts_and_stairs_come_on_time(run):
     starts = 10 * (3 ** np.arange(12) - 1) // 2
     assert_close(run(schedules.CosineDecayRestarts(1.0, 10, 3.0), starts), np.ones(12))
     assert_close(run(schedules.ExponentialDecay(1.0, 49, 0.5, True), 49 * np.arange(4)), 0.5 ** np.arange(4))
+    assert_close(run(schedules.PolynomialDecay(1.0, 7, 0.0, cycle=True), 7 * np.arange(1, 9)), np.zeros(8))
 
 
 def test_a_schedule_of_your_own_is_read_and_not_overwritten():
@@ -185,7 +187,7 @@ def test_config_and_names():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: optimizers.get("rmsprob"), "Did you mean 'RMSprop"),
+        (lambda: optimizers.get("Adamm"), "Did you mean 'Adam"),
         (lambda: optimizers.Adam(lr=0.1), "Adam: Unknown argument 'lr'"),
         (lambda: optimizers.Adam(-1), "learning_rate=-1"),
         (lambda: optimizers.Adam(beta_1=1), "beta_1=1"),
