@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from lamella.core import tree
 from lamella.core.dims import BATCH, Dim, Size, static, symbol
 from lamella.core.dtypes import standardize_dtype
-from lamella.core.errors import NeedsSize, NeedsValue
+from lamella.core.errors import NeedsSize, NeedsValue, ShapeError
 from lamella.core.graph.trace import Trace
 from lamella.core.naming import auto_name
 from lamella.core.operand import Operand
@@ -83,9 +85,23 @@ def describe(x: Any) -> KerasTensor:
 
 def infer(call: Call) -> Any:
     """What a call gives, as symbolic tensors. Weights are built, and no variable changes."""
+    try:
+        return _infer(call, {})
+    except ShapeError:
+        # An unknown size may have to equal another input's fixed one. Assume that of the fewest axes.
+        sizes = [pair for x in call.inputs for pair in enumerate(x.shape)]
+        fixed = {axis: size for axis, size in sizes if size not in (None, 1) and (axis, None) in sizes}
+        for count in range(len(fixed)):
+            for assumed in combinations(fixed.items(), count + 1):
+                with suppress(ShapeError):
+                    return _infer(call, dict(assumed))
+        raise
 
+
+def _infer(call: Call, assumed: dict[int, int]) -> Any:
     def stand_in(x: KerasTensor, unknown: Callable[[int], Size], make: Callable[..., Tensor]) -> Tensor:
-        tensor = make(tuple(unknown(axis) if size is None else size for axis, size in enumerate(x.shape)), x.dtype)
+        shape = (assumed.get(axis, unknown(axis)) if size is None else size for axis, size in enumerate(x.shape))
+        tensor = make(tuple(shape), x.dtype)
         tensor._keras_mask = None if x._keras_mask is None else stand_in(x._keras_mask, unknown, make)
         return tensor
 

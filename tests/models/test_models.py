@@ -225,3 +225,21 @@ def test_fractions_are_not_cut_off_by_an_integer_input():
     assert model.predict([[2.0]], verbose=0) == 2
     with pytest.raises(ValueError, match="expected whole numbers"):
         model.predict([[2.5]], verbose=0)
+
+
+@pytest.mark.parametrize(
+    ("merge", "reference", "shapes", "expected"),
+    [
+        (layers.Add, sum, [(None, 3), (5, 3)], (None, 5, 3)),
+        (layers.Concatenate, lambda pair: np.concatenate(pair, -1), [(None, None, 2), (5, 5, 3)], (None, 5, 5, 5)),
+        (lambda: layers.Concatenate(1), lambda pair: np.concatenate(pair, 1), [(None, None), (4, 5)], (None, None, 5)),
+    ],
+)
+def test_an_unknown_size_can_meet_a_fixed_one(merge, reference, shapes, expected):
+    inputs = [Input(shape) for shape in shapes]
+    model = Model(inputs, merge()(inputs))
+    assert model.output_shape == expected
+    x = [floats(2, *(size or 5 for size in shape)) for shape in shapes]
+    assert_close(model.predict(x, verbose=0), reference(x))
+    with pytest.raises(lamella.errors.ShapeError):
+        model.predict([floats(2, *(size or 7 for size in shape)) for shape in shapes], verbose=0)

@@ -1,6 +1,9 @@
 import copy
+import gc
 import pickle
+import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -204,6 +207,25 @@ def test_predict_from_several_threads():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(always_right, [1.0, 2.0, 3.0, 4.0]))
+
+
+def test_predict_in_a_loop_keeps_no_memory():
+    model, row = classifier(), np.ones((1, 6))
+
+    def held_after(calls):
+        for _ in range(calls):
+            model.predict(row, verbose=0)
+        gc.collect()
+        sys._clear_type_cache()  # it holds attribute names, up to a fixed number
+        return tracemalloc.get_traced_memory()[0]
+
+    held_after(10)
+    tracemalloc.start()
+    try:
+        before = held_after(100)
+        assert held_after(2000) - before < 8000
+    finally:
+        tracemalloc.stop()
 
 
 def test_predict_on_no_rows():
