@@ -1,15 +1,14 @@
 """The losses as functions of `(y_true, y_pred)`, with one value for each sample."""
 
 import math
-from functools import partial
 from typing import Any
 
 from lamella.core import ops
-from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import Shape, same, same_shape, static
 from lamella.core.dtypes import epsilon
-from lamella.core.errors import OutOfRangeError, ShapeError, require
+from lamella.core.errors import ShapeError, require
+from lamella.core.ops.entropy import binary_logs, check_chances, known_logits, log_probabilities
 from lamella.core.tensor import Tensor
 
 
@@ -24,7 +23,7 @@ def same_rank(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
 
 def _reshaped(y_pred: Tensor, shape: Shape) -> Tensor:
     result = ops.reshape(y_pred, shape)
-    if (logits := _logits(y_pred, "sigmoid", False)) is not None:
+    if (logits := known_logits(y_pred, "sigmoid", False)) is not None:
         result._keras_logits = "sigmoid", ops.reshape(logits, shape)
     return result
 
@@ -100,20 +99,6 @@ def kl_divergence(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     return ops.sum(true * ops.log(true / pred), -1)
 
 
-def _logits(y_pred: Tensor, kind: str, from_logits: bool) -> Tensor | None:
-    """The scores behind the predictions, if they are known."""
-    if y_pred._keras_logits and y_pred._keras_logits[0] == kind:
-        return y_pred._keras_logits[1]
-    return y_pred if from_logits else None
-
-
-def log_probabilities(y_pred: Tensor, from_logits: bool, axis: int) -> Tensor:
-    logits = _logits(y_pred, "softmax" if axis in (-1, y_pred.ndim - 1) else "", from_logits)
-    if logits is not None:
-        return ops.log_softmax(logits, axis)
-    return ops.log(ops.clip(y_pred / ops.sum(y_pred, axis, keepdims=True), epsilon(), 1 - epsilon()))
-
-
 def _class_shares(
     who: str, y_true: TensorLike, y_pred: TensorLike, label_smoothing: float, axis: int, fix: str
 ) -> tuple[Tensor, Tensor]:
@@ -176,24 +161,9 @@ def sparse_categorical_crossentropy(
     return result
 
 
-def _not_a_probability(who: str, value: float) -> Exception:
-    return OutOfRangeError(
-        f"{who} got the label {value}, but expected a number from 0 to 1.\n"
-        "Code the two classes as 0 and 1; for more, use `sparse_categorical_crossentropy`."
-    )
-
-
-def binary_logs(y_pred: Tensor, from_logits: bool) -> tuple[Tensor, Tensor]:
-    """The logarithms of the chances of 1 and of 0."""
-    if (logits := _logits(y_pred, "sigmoid", from_logits)) is not None:
-        return -ops.softplus(-logits), -ops.softplus(logits)
-    y_pred = ops.clip(y_pred, epsilon(), 1 - epsilon())
-    return ops.log(y_pred), ops.log(1 - y_pred)
-
-
 def _chances(who: str, y_true: TensorLike, y_pred: TensorLike, label_smoothing: float) -> tuple[Tensor, Tensor]:
     y_true, y_pred = paired(who, y_true, y_pred)
-    p.check(~((y_true < 0) | (y_true > 1)), y_true, partial(_not_a_probability, who))
+    check_chances(who, y_true)
     return y_true * (1 - label_smoothing) + 0.5 * label_smoothing if label_smoothing else y_true, y_pred
 
 

@@ -1,5 +1,7 @@
 """Cross-entropies, element by element or row by row. After `sigmoid` or `softmax`, they use its logits."""
 
+from functools import partial
+
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import Shape, same_shape, static
@@ -41,11 +43,15 @@ def _fitting(who: str, target: Tensor, shape: Shape) -> Tensor:
     return target
 
 
-def _not_a_probability(value: float) -> Exception:
+def _not_a_probability(who: str, value: float) -> Exception:
     return OutOfRangeError(
-        f"binary_crossentropy got the label {value}, but expected a number from 0 to 1.\n"
+        f"{who} got the label {value}, but expected a number from 0 to 1.\n"
         "Code the two classes as 0 and 1; for more, use `sparse_categorical_crossentropy`."
     )
+
+
+def check_chances(who: str, target: Tensor) -> None:
+    p.check(~((target < 0) | (target > 1)), target, partial(_not_a_probability, who))
 
 
 @deferrable
@@ -53,7 +59,7 @@ def binary_crossentropy(target: TensorLike, output: TensorLike, from_logits: boo
     """`-(target * log(output) + (1 - target) * log(1 - output))`, for each element."""
     (output,) = floating(output)
     target = _fitting("binary_crossentropy", as_tensor(target, output.dtype), output.shape)
-    p.check(~((target < 0) | (target > 1)), target, _not_a_probability)
+    check_chances("binary_crossentropy", target)
     yes, no = binary_logs(output, from_logits)
     return p.NEGATIVE(target * yes + (1 - target) * no)
 

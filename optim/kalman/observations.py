@@ -9,6 +9,7 @@ from lamella.core.convert import as_tensor
 from lamella.core.dims import product
 from lamella.core.dtypes import epsilon
 from lamella.core.errors import OutOfRangeError
+from lamella.core.ops.entropy import binary_logs, log_probabilities
 from lamella.core.tensor import Tensor
 from lamella.optim import formulas
 from lamella.optim.kalman.ends import end_of
@@ -172,12 +173,9 @@ class CrossEntropy(Observed):
         """With the loss's curvature along its own gradient."""
         from_logits = self.options.get("from_logits", False)
         if self.binary:  # as two classes
-            logs, targets = (
-                ops.stack(formulas.binary_logs(y_pred, from_logits), -1),
-                ops.stack([targets, 1 - targets], -1),
-            )
+            logs, targets = (ops.stack(binary_logs(y_pred, from_logits), -1), ops.stack([targets, 1 - targets], -1))
         else:
-            logs = ops.moveaxis(formulas.log_probabilities(y_pred, from_logits, self.axis), self.axis, -1)
+            logs = ops.moveaxis(log_probabilities(y_pred, from_logits, self.axis), self.axis, -1)
         chances = ops.exp(logs)
         curvature = ops.sum(ops.square(chances - targets) / ops.maximum(chances, epsilon()), -1)
         return -ops.sum(ops.where(targets == 0, 0, targets * logs), -1), curvature
