@@ -1,4 +1,4 @@
-"""Keras's names that lamella lacks on purpose, which say so when asked for by attribute or by import."""
+"""Keras's names that lamella lacks, which say so when asked for by attribute or by import."""
 
 import sys
 from functools import partial
@@ -17,6 +17,13 @@ _TABLE = {
     "it is tied to another framework": {
         "": "distribution export", "layers": "FlaxLayer JaxLayer TFSMLayer TorchModuleWrapper",
     },
+    "whole models have no file format. Use `save_weights` and `load_weights`, or pickle": {
+        "": "saving", "models": "load_model model_from_json save_model", "layers": "deserialize serialize",
+        "utils": "custom_object_scope register_keras_serializable", "callbacks": "BackupAndRestore",
+    },
+    "use `model.summary()`": {"utils": "plot_model"},
+    "use `CSVLogger`": {"callbacks": "TensorBoard"},
+    "layers compute in the type of their weights": {"": "mixed_precision", "config": "set_dtype_policy"},
     "there is no quantization": {"": "quantizers"},
     "use the preprocessing layers one by one": {"utils": "FeatureSpace"},
     "there are no Fourier transforms": {

@@ -1,7 +1,8 @@
 """Models: layers that can be trained, evaluated and saved."""
 
+from lamella.models.cloning import clone_model
 from lamella.models.model import Model
 from lamella.models.neural_gpu import NeuralGPUModel
 from lamella.models.sequential import Sequential
 
-__all__ = ["Model", "NeuralGPUModel", "Sequential"]
+__all__ = ["Model", "NeuralGPUModel", "Sequential", "clone_model"]

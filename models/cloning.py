@@ -1,0 +1,81 @@
+"""Models like a given one, with new weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from lamella.core import tree
+from lamella.core.config import deserialize
+from lamella.core.errors import require
+from lamella.core.holder import Holder
+from lamella.layers.inputs import Input
+from lamella.layers.layer import Layer
+from lamella.models.model import Functional, Model
+from lamella.models.sequential import Sequential
+
+
+def clone_model(
+    model: Model,
+    input_tensors: Any = None,
+    clone_function: Callable[[Any], Any] | None = None,
+    call_function: Callable[..., Any] | None = None,
+    recursive: bool = False,
+) -> Model:
+    """An uncompiled model of the same layers, newly initialized. A layer that was shared, at any depth, still is.
+
+    Args:
+        input_tensors: Symbolic tensors to take the place of the model's inputs.
+        clone_function: Gives the layer that takes each layer's place.
+        call_function: In a functional model, `call_function(layer, *args, **kwargs)` stands for each call of a layer.
+        recursive: Whether the two functions go into nested sequential and functional models.
+    """
+    require(isinstance(model, Model), "clone_model", "model", model, "a model")
+    given = input_tensors, clone_function, call_function
+    valid = _is_wired(model) or all(x is None for x in given)
+    require(valid, "clone_model", "model", model, "a sequential or functional one, given tensors or functions")
+    valid = call_function is None or type(model) is Functional
+    require(valid, "clone_model", "model", model, "a functional one, given a `call_function`")
+
+    @cache
+    def clone(part: Any) -> Any:
+        if _is_wired(part) and (recursive or not clone_function):
+            return _rewired(part, None, clone, call_function if recursive else None)
+        return clone_function(part) if clone_function else _remade(part, clone)
+
+    result: Model = _rewired(model, input_tensors, clone, call_function) if _is_wired(model) else clone(model)
+    return result
+
+
+def _is_wired(part: Any) -> bool:
+    return type(part) in (Sequential, Functional)
+
+
+def _remade(part: Holder, clone: Callable[[Any], Any]) -> Any:
+    kind, config = type(part), part.get_config()
+    if kind.from_config.__module__ != Holder.__module__:
+        return kind.from_config(config)
+    # `from_config` would give this part its own copy of a layer that others hold too.
+    config = tree.map_structure(lambda x: clone(x) if isinstance(x, Holder) else x, config)
+    return kind(**{name: deserialize(value) for name, value in config.items()})
+
+
+def _rewired(model: Any, inputs: Any, clone: Callable[[Any], Any], call_function: Any) -> Model:
+    old = model._tensors[:1] if isinstance(model, Sequential) else model.inputs
+    new = [Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in old]
+    new = new if inputs is None else tree.flatten(inputs)
+    require(not old or len(new) == len(old), "clone_model", "input_tensors", inputs, f"{len(old)} of them")
+    if isinstance(model, Sequential):
+        result: Model = Sequential([*new, *map(clone, model._layers)], name=model.name)
+    else:
+        tensors = dict(zip(old, new, strict=True))
+        for call in model._wiring.calls:
+            function = call.function
+            if isinstance(function, Layer):
+                function = partial(call_function, clone(function)) if call_function else clone(function)
+            outputs = replace(call, function=function).run(tensors.__getitem__)
+            for before, after in zip(tree.flatten(call.outputs), tree.flatten(outputs), strict=True):
+                tensors.setdefault(before, after)
+        result = Model(*tree.map_structure(tensors.__getitem__, (model.input, model.output)), name=model.name)
+    vars(result)["trainable"] = model.trainable  # an assignment would pass it on to the layers, which have their own
+    return result
