@@ -10,6 +10,7 @@ import numpy as np
 from lamella.core import tree
 from lamella.core.convert import as_tensor
 from lamella.core.errors import DTypeError, ShapeError, require
+from lamella.core.extras import optional
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
@@ -29,9 +30,7 @@ _SPLITS: dict[Any, Any] = {"whitespace": re.compile(r"\S+", re.ASCII).findall, "
 
 
 def _bucket(text: str, count: int) -> int:
-    import farmhash  # type: ignore[import-untyped]
-
-    return int(farmhash.fingerprint64(text) % count)
+    return int(optional("farmhash", "hashing").fingerprint64(text) % count)
 
 
 def _each(function: Any, values: Any, dtype: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from lamella.core.errors import DamagedFileError, require
-from lamella.models.datasets.extras import optional
+from lamella.core.extras import optional
 
 
 def get_file(

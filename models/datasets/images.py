@@ -9,8 +9,8 @@ import numpy as np
 from lamella.core.device import Array
 from lamella.core.dtypes import floatx
 from lamella.core.errors import DamagedFileError, NonFiniteError, ShapeError, require
+from lamella.core.extras import optional
 from lamella.core.ops.convolution import as_data_format
-from lamella.models.datasets.extras import optional
 
 MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
 FILTERS = "nearest", "bilinear", "bicubic", "hamming", "box", "lanczos"
