@@ -2,7 +2,7 @@
 
 from lamella import (
     _left_out, activations, backend, callbacks, config, constraints, datasets, errors, initializers, layers, losses,
-    metrics, models, ops, optimizers, preprocessing, random, regularizers, tree, utils,
+    metrics, mixed_precision, models, ops, optimizers, preprocessing, random, regularizers, tree, utils,
 )
 from lamella.core.compiler.jit import jit
 from lamella.core.device import device
@@ -31,6 +31,6 @@ __all__ = [
     "GradientTape", "Input", "InputSpec", "KerasTensor", "Layer", "Loss", "Metric", "Model", "Optimizer", "Sequential",
     "Tensor", "Variable", "activations", "backend", "callbacks", "check_gradients", "config", "constraints",
     "custom_gradient", "datasets", "device", "errors", "grad", "initializers", "jacobian", "jit", "layers", "losses",
-    "metrics", "models", "name_scope", "ops", "optimizers", "preprocessing", "random", "regularizers", "tree", "utils",
-    "value_and_grad", "version", "vmap",
+    "metrics", "mixed_precision", "models", "name_scope", "ops", "optimizers", "preprocessing", "random",
+    "regularizers", "tree", "utils", "value_and_grad", "version", "vmap",
 ]

@@ -21,9 +21,6 @@ _TABLE = {
         "": "saving", "models": "load_model model_from_json save_model", "layers": "deserialize serialize",
         "utils": "custom_object_scope register_keras_serializable", "callbacks": "BackupAndRestore",
     },
-    "use `model.summary()`": {"utils": "plot_model"},
-    "use `CSVLogger`": {"callbacks": "TensorBoard"},
-    "layers compute in the type of their weights": {"": "mixed_precision", "config": "set_dtype_policy"},
     "there is no quantization": {"": "quantizers"},
     "use the preprocessing layers one by one": {"utils": "FeatureSpace"},
     "there are no Fourier transforms": {

@@ -5,8 +5,9 @@ from lamella.models.callbacks.checkpoint import ModelCheckpoint
 from lamella.models.callbacks.csv_logger import CSVLogger
 from lamella.models.callbacks.monitor import EarlyStopping
 from lamella.models.callbacks.rates import LearningRateScheduler, ReduceLROnPlateau
+from lamella.models.callbacks.tensorboard import TensorBoard
 
 __all__ = [
     "CSVLogger", "Callback", "EarlyStopping", "History", "LambdaCallback", "LearningRateScheduler", "ModelCheckpoint",
-    "ReduceLROnPlateau", "TerminateOnNaN",
+    "ReduceLROnPlateau", "TensorBoard", "TerminateOnNaN",
 ]

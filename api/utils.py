@@ -8,12 +8,13 @@ from lamella.models.datasets.arrays import normalize, pad_sequences, timeseries_
 from lamella.models.datasets.downloads import get_file
 from lamella.models.datasets.folders import image_dataset_from_directory, text_dataset_from_directory
 from lamella.models.datasets.images import array_to_img, img_to_array, load_img, save_img
+from lamella.models.plotting import plot_model
 from lamella.models.progress import Progbar
 from lamella.models.py_dataset import PyDataset, Sequence
 
 __all__ = [
     "Progbar", "PyDataset", "Sequence", "array_to_img", "check_gradients", "clear_session", "get_file",
-    "image_dataset_from_directory", "img_to_array", "load_img", "normalize", "pad_sequences", "save_img",
+    "image_dataset_from_directory", "img_to_array", "load_img", "normalize", "pad_sequences", "plot_model", "save_img",
     "set_random_seed", "text_dataset_from_directory", "timeseries_dataset_from_array", "to_categorical",
     "unpack_x_y_sample_weight",
 ]

@@ -1,0 +1,113 @@
+"""Event files for TensorBoard, under Keras's tags and folders."""
+
+import os
+import time
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lamella.core.errors import require
+from lamella.core.extras import optional
+from lamella.models.callbacks.base import Callback, Logs
+from lamella.models.plotting import boxes_of
+
+
+class TensorBoard(Callback):
+    """Writes the logs and the learning rate to the folders `train` and `validation` in `log_dir`.
+
+    Args:
+        histogram_freq: Epochs between histograms of the weights, or 0 for none.
+        write_graph: Write how the layers connect.
+        update_freq: "batch", or a number of batches, also writes the logs during an epoch.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] = "logs",
+        histogram_freq: int = 0,
+        write_graph: bool = True,
+        write_images: bool = False,
+        write_steps_per_second: bool = False,
+        update_freq: Any = "epoch",
+        profile_batch: Any = 0,
+        embeddings_freq: int = 0,
+        embeddings_metadata: Any = None,
+    ) -> None:
+        given = locals()
+        for name in "write_images write_steps_per_second profile_batch embeddings_freq embeddings_metadata".split():
+            require(not given[name], "TensorBoard", name, given[name], "its default, since lamella lacks this option")
+        counted = isinstance(histogram_freq, Integral) and histogram_freq >= 0
+        require(counted, "TensorBoard", "histogram_freq", histogram_freq, "a number of epochs, or 0")
+        self.log_dir, self.histogram_freq, self.write_graph = os.fspath(log_dir), histogram_freq, write_graph
+        require("://" not in self.log_dir, "TensorBoard", "log_dir", log_dir, "a local folder")
+        self.update_freq = 1 if update_freq == "batch" else update_freq
+        if update_freq != "epoch":
+            counted = isinstance(self.update_freq, Integral) and int(self.update_freq) > 0
+            require(counted, "TensorBoard", "update_freq", update_freq, "'epoch', 'batch' or a number of batches")
+            vars(self)["on_train_batch_end"] = self._count_batch  # a batch hook costs a call for each step
+        optional("tensorboardX", "tensorboard")
+        self._writers: dict[str, Any] = {}
+        self._batches, self._fitting, self._graph_due = 0, False, False
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self._close()  # a `fit` that raised left its files open
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._batches, self._fitting, self._graph_due = 0, True, self.write_graph
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        self._close()
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        logs, optimizer = logs or {}, self.model.optimizer
+        train = {name: value for name, value in logs.items() if not name.startswith("val_")}
+        rate = {"learning_rate": optimizer.learning_rate} if hasattr(optimizer, "learning_rate") else {}
+        self._write("train", "epoch_{}", rate | train, epoch)
+        self._write("validation", "epoch_{}", {name[4:]: logs[name] for name in logs if name not in train}, epoch)
+        if self.histogram_freq and epoch % self.histogram_freq == 0:
+            for weight in self.model.weights:
+                values = np.asarray(weight, "float64")
+                if (values := values[np.isfinite(values)]).size:
+                    self._writer("train").add_histogram(f"{weight.path}/histogram", values, epoch, bins=30)
+        if self._graph_due:  # only now is every model built
+            self._graph_due = False
+            graph, boxes = optional("tensorboardX.proto.graph_pb2", "tensorboard").GraphDef(), boxes_of(self.model)
+            for box in boxes:
+                graph.node.add(name=box.key, op=box.kind, input=[source.key for source in box.sources])
+            event = optional("tensorboardX.proto.event_pb2", "tensorboard").Event(graph_def=graph.SerializeToString())
+            self._writer("train").file_writer.add_event(event)
+
+    def on_test_end(self, logs: Logs | None = None) -> None:
+        steps = int(getattr(self.model.optimizer, "iterations", 0))
+        self._write("validation", "evaluation_{}_vs_iterations", logs or {}, steps)
+        if not self._fitting:
+            self._close()
+
+    def _count_batch(self, batch: int, logs: Logs | None = None) -> None:
+        type(self).on_train_batch_end(self, batch, logs)  # a subclass's own
+        self._batches += 1
+        if self._batches % self.update_freq == 0:
+            self._write("train", "batch_{}", logs or {}, self._batches)
+
+    def _write(self, folder: str, tag: str, logs: Logs, step: int) -> None:
+        for name, value in logs.items():
+            if (array := np.asarray(value)).dtype.kind in "biuf":  # another callback may have logged text
+                for index in np.ndindex(array.shape):  # a metric may have a value for each class
+                    full = "/".join([tag.format(name), *map(str, index)])
+                    self._writer(folder).add_scalar(full, float(array[index]), step)
+
+    def _writer(self, folder: str) -> Any:
+        if folder not in self._writers:
+            # Without a suffix, a file made in the same second would replace this one. TensorBoard reads by name order.
+            self._writers[folder] = optional("tensorboardX", "tensorboard").SummaryWriter(
+                str(Path(self.log_dir, folder).expanduser()), flush_secs=2, filename_suffix=f".{time.time_ns()}"
+            )
+        return self._writers[folder]
+
+    def _close(self) -> None:
+        self._fitting = False
+        while self._writers:
+            self._writers.popitem()[1].close()
