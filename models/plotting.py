@@ -69,7 +69,7 @@ def boxes_of(model: Any, expand_nested: bool = False) -> list[Box]:
 
 def _arrange(boxes: list[Box], width: float) -> list[list[Box]]:
     """Rows in which every arrow leads to the next row, and each box lies near its sources."""
-    from scipy.optimize import isotonic_regression
+    from scipy.optimize import isotonic_regression  # type: ignore[import-untyped, unused-ignore]
 
     rows: list[list[Box]] = [[] for _ in boxes]
     below: dict[Box, Box] = {}  # long arrows from one box share their way

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from lamella.core.errors import require
 from lamella.core.extras import optional
+from lamella.core.naming import numbered
 from lamella.models.callbacks.base import Callback, Logs
 from lamella.models.plotting import boxes_of
 
@@ -68,10 +70,11 @@ class TensorBoard(Callback):
         self._write("train", "epoch_{}", rate | train, epoch)
         self._write("validation", "epoch_{}", {name[4:]: logs[name] for name in logs if name not in train}, epoch)
         if self.histogram_freq and epoch % self.histogram_freq == 0:
+            used: Counter[str] = Counter()  # layers in different inner models may share a name
             for weight in self.model.weights:
-                values = np.asarray(weight, "float64")
+                path, values = numbered(weight.path, used), np.asarray(weight, "float64")
                 if (values := values[np.isfinite(values)]).size:
-                    self._writer("train").add_histogram(f"{weight.path}/histogram", values, epoch, bins=30)
+                    self._writer("train").add_histogram(f"{path}/histogram", values, epoch, bins=30)
         if self._graph_due:  # only now is every model built
             self._graph_due = False
             graph, boxes = optional("tensorboardX.proto.graph_pb2", "tensorboard").GraphDef(), boxes_of(self.model)

@@ -75,6 +75,12 @@ def test_later_calls_add_to_the_folder_and_logs_need_not_be_scalars(tmp_path, re
     assert scalars(read("validation")) == {"evaluation_loss_vs_iterations": [(9, loss)]}
 
 
+def test_layers_with_one_name_keep_their_histograms_apart(tmp_path, read):
+    model = line(Input((3,)), Sequential([layers.Dense(2, name="head")]))
+    model.fit(*DATA, verbose=0, callbacks=[TensorBoard(tmp_path, histogram_freq=1)])
+    assert len(read("train").Tags()["histograms"]) == 4
+
+
 REFUSED = {
     "log_dir": "scheme://folder",
     "histogram_freq": -1,
