@@ -29,6 +29,25 @@ def _stack(*items: Any) -> Any:
     return np.array(items, object) if isinstance(items[0], str) else np.stack(items)
 
 
+class Batch(np.ndarray[Any, Any]):
+    """An array with the `numpy()` that scripts call on what `tf.data` yields. Its rows have it too."""
+
+    def numpy(self) -> Any:
+        return self.view(np.ndarray)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        # A subclass would otherwise reduce to an array with no axes, not to a number.
+        return array[()] if return_scalar else array.view(Batch)
+
+
+def _as_batch(x: Any) -> Any:
+    return x.view(Batch) if type(x) is np.ndarray else x
+
+
+def _as_numpy(x: Any) -> Any:
+    return x.numpy() if hasattr(x, "numpy") else x
+
+
 class Dataset:
     """Each pass calls `items` anew. Methods give new data sets, which keep `class_names`.
 
@@ -56,9 +75,10 @@ class Dataset:
         return batches if batch_size else cls(batches.unbatch()._items, count)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._items())
+        return (tree.map_structure(_as_batch, item) for item in self._items())
 
-    as_numpy_iterator = __iter__
+    def as_numpy_iterator(self) -> Iterator[Any]:
+        return (tree.map_structure(_as_numpy, item) for item in self._items())
 
     def __len__(self) -> int:
         if self._length is None:
@@ -79,7 +99,7 @@ class Dataset:
         def apply(item: Any) -> Any:
             result = map_func(*item) if isinstance(item, tuple) else map_func(item)
             result = tuple(result) if isinstance(result, list) else result
-            return tree.map_structure(lambda x: x.numpy() if hasattr(x, "numpy") else x, result)
+            return tree.map_structure(_as_numpy, result)
 
         return self._then(lambda: map(apply, self))
 

@@ -104,6 +104,15 @@ def test_windows():
     assert starts != sorted(starts) == list(range(len(single))) == list(range(19))
 
 
+def test_batches_have_numpy_as_in_tf_data():
+    dataset = utils.timeseries_dataset_from_array(np.arange(5.0), np.arange(5), 2).cache().prefetch()
+    for x, y in dataset.take(1):
+        assert type(x.numpy()) is type(y.numpy()) is np.ndarray
+        assert (x[1].numpy().tolist(), (x + 1).numpy()[0].tolist(), round(y.max()), y[2]) == ([1, 2], [1, 2], 3, 2)
+        assert lamella.ops.sum(x).numpy() == 16
+    assert [type(x) for x in next(dataset.as_numpy_iterator())] == [np.ndarray] * 2
+
+
 def read(folder, **options):
     options = {"image_size": GREY.shape, "shuffle": False, "verbose": False} | options
     return utils.image_dataset_from_directory(folder, **options)
