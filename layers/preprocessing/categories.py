@@ -12,6 +12,7 @@ from lamella.core import primitives as p
 from lamella.core.convert import as_tensor
 from lamella.core.dims import static
 from lamella.core.errors import ShapeError, require
+from lamella.core.state import current
 from lamella.core.tensor import Tensor
 from lamella.layers.layer import Layer
 from lamella.layers.preprocessing.adapting import batches, finite, require_data
@@ -24,6 +25,13 @@ def count_up_to(keys: Any, x: Tensor) -> Tensor:
         trial = ops.minimum(found + 2**bit, len(keys))
         found = ops.where(x < ops.gather(table, trial - 1, 0), found, trial)
     return found
+
+
+def refuse_when_run(x: Tensor, error: Callable[..., Exception]) -> None:
+    """Raises `error()`, but in a trace only once it runs: a model may be wired before `adapt` or `load_weights`."""
+    if current.trace is None:
+        raise error()
+    p.check(x < x, x, error)
 
 
 class Encoding(Layer):
@@ -146,9 +154,13 @@ class Discretization(Encoding):
         require_data(self, len(points))
         self.bin_boundaries = _thinned(points, weights, self.num_bins)[0][:-1].tolist()
 
+    def _no_bins(self, *_: Any) -> Exception:
+        return ValueError(f"{self} has no bins yet.\nCall `adapt` first, or pass bin_boundaries.")
+
     def call(self, inputs: Tensor) -> Tensor:
-        if self.bin_boundaries is None:
-            raise ValueError(f"{self} has no bins yet.\nCall `adapt` first, or pass bin_boundaries.")
         x = ops.cast(inputs, self.dtype)
+        if self.bin_boundaries is None:
+            refuse_when_run(x, self._no_bins)
+            return self._encode(ops.cast(x, "int32"), self.num_bins, self.dtype)
         ids = count_up_to(np.array(self.bin_boundaries, self.dtype), x)
         return self._encode(ids, len(self.bin_boundaries) + 1, self.dtype)

@@ -40,10 +40,10 @@ class ImageLayer(Layer):
 
     def _span(self, field: str, least: int = -1) -> tuple[float, float]:
         """A factor as `(low, high)`. One number reaches as far below zero as above, if `least` allows."""
-        value = getattr(self, field)
-        pair = (
-            (max(-abs(value), least), value if least == 0 else abs(value)) if isinstance(value, int | float) else value
-        )
+        pair = value = getattr(self, field)
+        if isinstance(value, Real):
+            size = abs(float(value))
+            pair = max(-size, least), value if least == 0 else size
         valid = isinstance(pair, tuple | list) and len(pair) == 2
         valid = valid and all(isinstance(n, Real) and least <= float(n) <= 1 for n in pair)
         require(valid, self, field, value, f"a number or a pair of numbers, from {least} to 1")

@@ -17,7 +17,7 @@ from lamella.core.dtypes import floatx, is_float
 from lamella.core.errors import DTypeError, OutOfRangeError, require
 from lamella.core.tensor import Tensor
 from lamella.layers.preprocessing.adapting import batches, is_whole, require_data
-from lamella.layers.preprocessing.categories import Encoding, count_up_to
+from lamella.layers.preprocessing.categories import Encoding, count_up_to, refuse_when_run
 
 
 class Lookup(Encoding):
@@ -37,6 +37,9 @@ class Lookup(Encoding):
         self.oov_token: Any
         self.pad_to_max_tokens: bool
         self.invert: bool
+        for field in "mask_token", "oov_token":  # NumPy's scalars cannot be written as JSON
+            if isinstance(token := getattr(self, field), np.generic):
+                setattr(self, field, token.item())
         count, most = self.num_oov_indices, self.max_tokens
         require(hasattr(count, "__index__") and count >= 0, self, "num_oov_indices", count, "an integer of at least 0")
         valid = not self.pad_to_max_tokens if most is None else most > max(len(self._special), 1)
@@ -130,9 +133,12 @@ class Lookup(Encoding):
         copy.copy(self).set_vocabulary(vocabulary, weights)  # only to check it
         return lambda: self.set_vocabulary(vocabulary, weights)
 
+    def _no_vocabulary(self, *_: Any) -> Exception:
+        return ValueError(f"{self} has no vocabulary yet.\nCall `adapt` or `set_vocabulary` first.")
+
     def _require_vocabulary(self) -> None:
         if not self.vocabulary:
-            raise ValueError(f"{self} has no vocabulary yet.\nCall `adapt` or `set_vocabulary` first.")
+            raise self._no_vocabulary()
 
     def _unknown(self, token: Any) -> Exception:
         return OutOfRangeError(
@@ -186,8 +192,13 @@ class IntegerLookup(Lookup):
         return list(map(int, lines))
 
     def call(self, inputs: Tensor) -> Any:
-        self._require_vocabulary()
         x = as_tensor(inputs)
+        if not self.vocabulary and (self.output_mode == "int" or self.pad_to_max_tokens):  # the shape is known
+            refuse_when_run(x, self._no_vocabulary)
+            return self._encode(
+                ops.cast(x, "int64"), self.max_tokens, floatx() if self.output_mode == "tf_idf" else "int64"
+            )
+        self._require_vocabulary()
         if is_float(x.dtype):
             p.check(x == ops.floor(x), x, self._fraction)
         x = ops.cast(x, "int64")

@@ -315,3 +315,34 @@ def fitted_on_text():
 def test_refusal(act, message):
     with pytest.raises(ValueError, match=message):
         act()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.IntegerLookup(),
+        lambda: layers.IntegerLookup(mask_token=np.int64(0), oov_token=np.int64(-1)),
+        lambda: layers.IntegerLookup(6, output_mode="multi_hot", pad_to_max_tokens=True),
+        lambda: layers.IntegerLookup(6, output_mode="tf_idf", pad_to_max_tokens=True),
+        lambda: layers.Discretization(num_bins=3),
+        lambda: layers.Discretization(num_bins=3, output_mode="one_hot"),
+    ],
+)
+def test_a_model_is_wired_before_it_is_adapted_or_loaded(make, tmp_path):
+    x, path = np.array([[4], [9], [9], [0], [7], [2]]), tmp_path / "a.weights.h5"
+    adapted, loaded = (lamella.Sequential([lamella.Input((1,), dtype="int64"), make()]) for _ in range(2))
+    for run in loaded, loaded.predict_on_batch:
+        with pytest.raises(ValueError, match=r"has no \w+ yet"):
+            run(x)
+    adapted.layers[0].adapt(x)
+    adapted.save_weights(path)
+    loaded.load_weights(path)
+    expected = adapted.layers[0](x)
+    assert (loaded.output.shape[1:], loaded.output.dtype) == (expected.shape[1:], expected.dtype)
+    np.testing.assert_allclose(loaded.predict_on_batch(x), expected.numpy(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [layers.RandomRotation, layers.RandomZoom, layers.RandomContrast])
+def test_a_factor_may_be_a_numpy_number(kind):
+    x = np.arange(32.0).reshape(2, 4, 4, 1)
+    np.testing.assert_allclose(kind(np.float32(0.25), seed=1)(x).numpy(), kind(0.25, seed=1)(x).numpy(), atol=1e-4)
