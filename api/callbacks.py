@@ -1,5 +1,6 @@
 """Code that runs during training."""
 
+from lamella.models.callbacks.backup import BackupAndRestore
 from lamella.models.callbacks.base import Callback, History, LambdaCallback, TerminateOnNaN
 from lamella.models.callbacks.checkpoint import ModelCheckpoint
 from lamella.models.callbacks.csv_logger import CSVLogger
@@ -8,6 +9,6 @@ from lamella.models.callbacks.rates import LearningRateScheduler, ReduceLROnPlat
 from lamella.models.callbacks.tensorboard import TensorBoard
 
 __all__ = [
-    "CSVLogger", "Callback", "EarlyStopping", "History", "LambdaCallback", "LearningRateScheduler", "ModelCheckpoint",
-    "ReduceLROnPlateau", "TensorBoard", "TerminateOnNaN",
+    "BackupAndRestore", "CSVLogger", "Callback", "EarlyStopping", "History", "LambdaCallback", "LearningRateScheduler",
+    "ModelCheckpoint", "ReduceLROnPlateau", "TensorBoard", "TerminateOnNaN",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from lamella.models.callbacks import CallbackList, History, Logs, TerminateOnNaN
 from lamella.models.data import Data
 from lamella.models.objectives import flat_results
 from lamella.models.progress import Progress
-from lamella.models.sources import Block, Rows, Source
+from lamella.models.sources import Block, Rows, Source, Stream
 
 if TYPE_CHECKING:
     from lamella.models.trainer import Trainer
@@ -176,30 +177,46 @@ class Training:
         for source in self.source, self.validation:
             if isinstance(source, Rows):
                 _require_rows(source.who, source.rows)
-        generator = np.random.default_rng(new_seed())
-        self.source.resumes, self.source.shuffler = True, generator if self.shuffle else None
+        self.generator = np.random.default_rng(new_seed())
+        self.source.resumes, self.source.shuffler = True, self.generator if self.shuffle else None
         self.quiet = any(isinstance(callback, TerminateOnNaN) for callback in callbacks.callbacks)
         vars(model).update(stop_training=False, history=history)
         callbacks.expect_validation(self.validation is not None)
+        self.logs: Logs = {}
+        left = epochs
+        for callback in callbacks.callbacks:
+            left = callback._read_backup(self, left)
         callbacks.call("on_train_begin", {})
-        logs: Logs = {}
-        for epoch in epochs:
+        callbacks.call("_apply_backup", self)
+        for epoch in left:
             if self.verbose:
                 print(f"Epoch {epoch + 1}/{epochs.stop}", flush=True)
             model.reset_metrics()
             callbacks.call("on_epoch_begin", epoch, {})
-            if epoch == epochs.start or callbacks.has_user_code:
+            if epoch == left.start or callbacks.has_user_code:
                 model._recheck()
             # Eager code may keep state in Python, and a stream cannot be seen whole, so neither can be rehearsed.
             # The first epoch is undone instead.
-            with transaction(_is_about_data) if epoch == epochs.start and not self.rehearse() else nullcontext():
-                logs = self.epoch(epoch)
-            callbacks.call("on_epoch_end", epoch, logs)
-            if model.stop_training:
+            with transaction(_is_about_data) if epoch == left.start and not self.rehearse() else nullcontext():
+                self.logs = self.epoch(epoch)
+            callbacks.call("on_epoch_end", epoch, self.logs)
+            if model.stop_training:  # with no backup, so a resumed run repeats this epoch and stops too
                 break
+            callbacks.call("_write_backup", self, epoch + 1)
         if epochs and model.optimizer is not None:
             model.optimizer.finalize_variable_values(model.trainable_weights)
-        callbacks.call("on_train_end", logs)
+        callbacks.call("on_train_end", self.logs)
+        callbacks.call("_drop_backup")
+
+    def skip(self, epochs: range) -> None:
+        """Goes through the data without training: only so does a stream reach the state that these epochs left."""
+        for epoch in epochs:
+            for block in self.source.begin():
+                self.block = block
+            self.source.end()
+            if isinstance(self.validation, Stream) and self.validates(epoch + 1):
+                deque(self.validation.begin(), 0)
+                self.validation.end()
 
     def rehearse(self) -> bool:
         """Tries the rows likeliest to be refused without learning, so that bad data is found before any training.
@@ -229,6 +246,7 @@ class Training:
 
         def step(count: int, block: Block) -> Logs:
             nonlocal logs
+            self.block = block
             return (logs := as_logs(run_checked(function.steps, count, block, block.indices(), block.data)))
 
         try:

@@ -18,6 +18,8 @@ class Callback:
     model: Any = None
     params: Any = None
     _has_validation = False
+    _backed_up: tuple[str, ...] = ()
+    """The attributes that a backup holds."""
 
     def set_model(self, model: Any) -> None:
         self.model = model
@@ -46,9 +48,24 @@ class Callback:
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self.on_batch_end(batch, logs)
 
+    def _set_backed_up(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    # For backups. These come before or after the hooks of all callbacks, so the order of the list does not matter.
+
+    def _read_backup(self, training: Any, epochs: range) -> range:
+        """The epochs that are left."""
+        return epochs
+
+    def _apply_backup(self, training: Any) -> None: ...
+    def _write_backup(self, training: Any, epochs: int) -> None: ...
+    def _drop_backup(self) -> None: ...
+
 
 class History(Callback):
     """What `fit` returns: `history` maps each name to its value after every epoch, and `epoch` lists those."""
+
+    _backed_up = "history", "epoch"
 
     def __init__(self) -> None:
         self.history: dict[str, list[Any]] = {}

@@ -25,6 +25,8 @@ class CSVLogger(Callback):
         append: Keep the file's rows, and put each value under its column there.
     """
 
+    _backed_up = "_rows", "_columns"
+
     def __init__(self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False) -> None:
         require(len(separator) == 1, "CSVLogger", "separator", separator, "one character")
         self.filename, self.sep, self.append = Path(filename).expanduser(), separator, append
@@ -47,9 +49,16 @@ class CSVLogger(Callback):
         new = [name for name in row if name not in self._columns]
         self._columns += new
         self._rows.append(row)
-        afresh, self._written = bool(new) or not self._written, True
+        self._write_rows(afresh=bool(new) or not self._written)
+
+    def _set_backed_up(self, state: dict[str, Any]) -> None:
+        super()._set_backed_up(state)
+        self._write_rows(afresh=True)
+
+    def _write_rows(self, afresh: bool) -> None:
+        self._written = True
         with self.filename.open("w" if afresh else "a", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, self._columns, restval="NA", delimiter=self.sep)
             if afresh:
                 writer.writeheader()
-            writer.writerows(self._rows if afresh else [row])
+            writer.writerows(self._rows if afresh else self._rows[-1:])

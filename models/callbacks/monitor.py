@@ -72,6 +72,8 @@ class EarlyStopping(Monitor):
         start_from_epoch: How many epochs to leave unjudged.
     """
 
+    _backed_up = "best", "best_epoch", "best_weights", "wait"
+
     def __init__(
         self,
         monitor: str = "val_loss",

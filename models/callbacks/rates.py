@@ -52,6 +52,8 @@ class ReduceLROnPlateau(Monitor):
         cooldown: Epochs after a reduction before the count starts again.
     """
 
+    _backed_up = "best", "wait", "cooldown_counter"
+
     def __init__(
         self,
         monitor: str = "val_loss",
