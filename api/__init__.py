@@ -2,7 +2,7 @@
 
 from lamella import (
     _left_out, activations, backend, callbacks, config, constraints, datasets, errors, initializers, layers, losses,
-    metrics, mixed_precision, models, ops, optimizers, preprocessing, random, regularizers, tree, utils,
+    metrics, mixed_precision, models, ops, optimizers, preprocessing, random, regularizers, saving, tree, utils,
 )
 from lamella.core.compiler.jit import jit
 from lamella.core.device import device
@@ -20,6 +20,7 @@ from lamella.optim.losses import Loss
 from lamella.optim.optimizer import Optimizer
 
 __version__ = "0.1.0"
+vars(layers).update(serialize=saving.serialize_keras_object, deserialize=saving.deserialize_keras_object)
 _left_out.install()
 
 
@@ -32,5 +33,5 @@ __all__ = [
     "Tensor", "Variable", "activations", "backend", "callbacks", "check_gradients", "config", "constraints",
     "custom_gradient", "datasets", "device", "errors", "grad", "initializers", "jacobian", "jit", "layers", "losses",
     "metrics", "mixed_precision", "models", "name_scope", "ops", "optimizers", "preprocessing", "random",
-    "regularizers", "tree", "utils", "value_and_grad", "version", "vmap",
+    "regularizers", "saving", "tree", "utils", "value_and_grad", "version", "vmap",
 ]

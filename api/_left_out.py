@@ -17,10 +17,6 @@ _TABLE = {
     "it is tied to another framework": {
         "": "distribution export", "layers": "FlaxLayer JaxLayer TFSMLayer TorchModuleWrapper",
     },
-    "whole models have no file format. Use `save_weights` and `load_weights`, or pickle": {
-        "": "saving", "models": "load_model model_from_json save_model", "layers": "deserialize serialize",
-        "utils": "custom_object_scope register_keras_serializable", "callbacks": "BackupAndRestore",
-    },
     "there is no quantization": {"": "quantizers"},
     "use the preprocessing layers one by one": {"utils": "FeatureSpace"},
     "there are no Fourier transforms": {

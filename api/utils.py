@@ -11,6 +11,7 @@ from lamella.models.datasets.images import array_to_img, img_to_array, load_img,
 from lamella.models.plotting import plot_model
 from lamella.models.progress import Progbar
 from lamella.models.py_dataset import PyDataset, Sequence
+from lamella.models.saving.names import custom_object_scope, get_custom_objects, register_keras_serializable
 
 __all__ = [
     "Progbar", "PyDataset", "Sequence", "array_to_img", "check_gradients", "clear_session", "get_file",
@@ -18,3 +19,4 @@ __all__ = [
     "set_random_seed", "text_dataset_from_directory", "timeseries_dataset_from_array", "to_categorical",
     "unpack_x_y_sample_weight",
 ]
+__all__ += ["custom_object_scope", "get_custom_objects", "register_keras_serializable"]

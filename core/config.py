@@ -96,6 +96,10 @@ class Configurable:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls._construct(config)
+
+    @classmethod
+    def _construct(cls, config: Mapping[str, Any]) -> Self:
         return cls(**{name: deserialize(value) for name, value in config.items()})
 
     def __str__(self) -> str:
@@ -133,25 +137,30 @@ def _constructor(
     return __init__
 
 
-_BUILT_IN: dict[str, Any] = {}
+BUILT_IN: dict[str, Any] = {}
 
 
 def serialize(value: Any) -> Any:
     """Plain data for lamella's own objects. Users' objects and other values stay as they are."""
     name = getattr(value, "__name__", type(value).__name__)
-    if isinstance(value, Configurable) and _BUILT_IN.get(name) is type(value):
+    if isinstance(value, Configurable) and BUILT_IN.get(name) is type(value):
         return {"class_name": name, "config": value.get_config()}
-    return name if inspect.isfunction(value) and _BUILT_IN.get(name) is value else value
+    return name if inspect.isfunction(value) and BUILT_IN.get(name) is value else value
 
 
 def deserialize(value: Any) -> Any:
     """The object that `serialize` described. Only lamella's own classes are ever made."""
     if not (isinstance(value, dict) and {"class_name", "config"} <= value.keys()):
         return value
-    classes = {name: item for name, item in _BUILT_IN.items() if isinstance(item, type)}
+    classes = {name: item for name, item in BUILT_IN.items() if isinstance(item, type)}
     if value["class_name"] not in classes:
         raise ValueError(unknown("class", value["class_name"], classes))
     return classes[value["class_name"]].from_config(value["config"])  # type: ignore[attr-defined]
+
+
+def made_from(kind: Any, config: Mapping[str, Any]) -> Any:
+    """Like `from_config`, for a config whose parts are new already, and may be shared with others."""
+    return (kind._construct if kind.from_config.__module__.startswith("lamella.") else kind.from_config)(config)
 
 
 def _loose(name: str) -> str:
@@ -161,8 +170,10 @@ def _loose(name: str) -> str:
 class Registry:
     """The objects of one kind, such as initializers, that can be asked for by name."""
 
+    by_kind: ClassVar[dict[str, Registry]] = {}
+
     def __init__(self, kind: str) -> None:
-        self.kind = kind
+        self.kind, Registry.by_kind[kind] = kind, self
         self.known: dict[str, Any] = {}
 
     def add(self, item: T, *aliases: str) -> T:
@@ -170,7 +181,7 @@ class Registry:
         name: str = item.__name__  # type: ignore[attr-defined]
         for key in name, *aliases:
             self.known[key] = item
-        _BUILT_IN.setdefault(name, item)
+        BUILT_IN.setdefault(name, item)
         return item
 
     def get(self, identifier: Any) -> Any:

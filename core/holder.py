@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -10,7 +11,7 @@ from lamella.core.config import Configurable
 from lamella.core.errors import ShapeError
 from lamella.core.naming import scoped
 from lamella.core.random import SeedGenerator
-from lamella.core.state import arrivals
+from lamella.core.state import arrivals, current
 from lamella.core.variable import Variable
 
 T = TypeVar("T")
@@ -82,6 +83,12 @@ class Holder(Configurable):
         self, initializer: Any, shape: Sequence[int] | None, dtype: Any, trainable: bool, name: str | None
     ) -> Variable:
         created = vars(self)["_created"]
+        if current.allowance and shape:
+            current.allowance[0] -= math.prod(shape)
+            if current.allowance[0] < 0:
+                raise ShapeError(
+                    f"{self} asks for a weight of shape {tuple(shape)}, which is more than the file holds."
+                )
         variable = Variable(initializer, shape, dtype, trainable, name or f"variable_{len(created)}")
         variable.path = scoped(f"{vars(self).get('name')}/{variable.name}")
         created.append(variable)

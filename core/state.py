@@ -21,6 +21,8 @@ class State(threading.local):
     journal: dict[Variable, Any] | None = None
     stand_ins: dict[Variable, Any] | None = None
     """Tensors that were assigned to variables, and that reads give as they are, so that gradients reach them."""
+    allowance: list[int] | None = None
+    """While a model is built from a file: how many more numbers its variables may hold."""
     device = os.environ.get("LAMELLA_DEVICE", "cpu")
 
 

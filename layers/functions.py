@@ -41,6 +41,9 @@ class Lambda(Layer):
         require(callable(self.function), self, "function", self.function, "a function of a tensor")
         self.arguments, self.supports_masking = self.arguments or {}, self.mask is not None
 
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"function": self.function}  # an activation's name would not be callable
+
     def _takes(self, name: str) -> bool:
         return name in inspect.signature(self.function).parameters
 

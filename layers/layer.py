@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from lamella.core import ops, tree
 from lamella.core.convert import TensorLike, as_tensor
-from lamella.core.device import Array
+from lamella.core.device import Array, to_host
 from lamella.core.dtypes import is_float, standardize_dtype
 from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import Call, KerasTensor, infer, record
@@ -41,6 +42,7 @@ def _builds_once(build: Callable[..., None]) -> Callable[..., None]:
             return build(self, *args, **kwargs)
         if self.built:
             return None
+        held.setdefault("_build_config", {"input_shape": args[0]} if len(args) == 1 else {})
         held["_building"], before = True, len(held["_created"])
         try:
             with using(trace=None, tapes=0):  # weights are real even when first needed in a trace
@@ -203,6 +205,10 @@ class Layer(Holder):
         inputs = args[0] if args else next((named[name] for name in [*parameters(call), *named] if name in named), None)
         if self.input_spec:
             check_inputs(self, self.input_spec, inputs)
+        if "_build_config" not in vars(self):
+            dtypes = [getattr(x, "dtype", None) for x in tree.flatten(inputs)]
+            enough = all(dtypes) and named.keys() - {"training", "mask"} == set(list(named)[:1])
+            vars(self)["_build_config"] = {"input_shape": shapes_of(inputs), "dtypes": dtypes} if enough else {}
         if not self.built:
             self._build_for(inputs, named)
         if scope.depth == 0 and scope.losses:
@@ -266,6 +272,30 @@ class Layer(Holder):
     def compute_output_shape(self, input_shape: Any) -> Any:
         """The shape of the output, found by tracing `call`."""
         return shapes_of(infer(Call(self, (symbolic_inputs(input_shape, self.dtype),), {})))
+
+    # For files
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        """What `build_from_config` needs: the shape of the first input, if that was the only argument."""
+        return vars(self).get("_build_config") or None
+
+    def build_from_config(self, config: Mapping[str, Any]) -> None:
+        if "input_shape" not in config:
+            return
+        inputs = symbolic_inputs(config["input_shape"], self.dtype)
+        for x, dtype in zip(tree.flatten(inputs), config.get("dtypes", ()), strict=False):
+            x.dtype = standardize_dtype(dtype)
+        with suppress(NotImplementedError):  # it is built by then, and needs no `call`
+            infer(Call(self, (inputs,), {}))
+
+    def save_own_variables(self, store: Any) -> None:
+        """Puts arrays in a dict-like part of the file. Sublayers save their own."""
+        for index, variable in enumerate(self._own_variables()):
+            store[str(index)] = to_host(variable.storage())
+
+    def load_own_variables(self, store: Mapping[str, Any]) -> None:
+        variables = self._own_variables()
+        assign_all(self, variables, [store[str(index)] for index in range(len(variables))])
 
     # What it holds
 

@@ -6,12 +6,12 @@ from functools import cache, partial
 from typing import Any
 
 from lamella.core import tree
-from lamella.core.config import deserialize
+from lamella.core.config import made_from
 from lamella.core.errors import require
 from lamella.core.holder import Holder
 from lamella.layers.inputs import Input
 from lamella.layers.layer import Layer
-from lamella.models.model import Functional, Model
+from lamella.models.model import Model
 from lamella.models.sequential import Sequential
 
 
@@ -34,7 +34,7 @@ def clone_model(
     given = input_tensors, clone_function, call_function
     valid = _is_wired(model) or all(x is None for x in given)
     require(valid, "clone_model", "model", model, "a sequential or functional one, given tensors or functions")
-    valid = call_function is None or type(model) is Functional
+    valid = call_function is None or not isinstance(model, Sequential)
     require(valid, "clone_model", "model", model, "a functional one, given a `call_function`")
 
     @cache
@@ -48,16 +48,13 @@ def clone_model(
 
 
 def _is_wired(part: Any) -> bool:
-    return type(part) in (Sequential, Functional)
+    return isinstance(part, Model) and part._is_wired
 
 
 def _remade(part: Holder, clone: Callable[[Any], Any]) -> Any:
-    kind, config = type(part), part.get_config()
-    if kind.from_config.__module__ != Holder.__module__:
-        return kind.from_config(config)
-    # `from_config` would give this part its own copy of a layer that others hold too.
-    config = tree.map_structure(lambda x: clone(x) if isinstance(x, Holder) else x, config)
-    return kind(**{name: deserialize(value) for name, value in config.items()})
+    return made_from(
+        type(part), tree.map_structure(lambda x: clone(x) if isinstance(x, Holder) else x, part.get_config())
+    )
 
 
 def _rewired(model: Any, inputs: Any, clone: Callable[[Any], Any], call_function: Any) -> Model:
@@ -66,7 +63,7 @@ def _rewired(model: Any, inputs: Any, clone: Callable[[Any], Any], call_function
     new = new if inputs is None else tree.flatten(inputs)
     require(not old or len(new) == len(old), "clone_model", "input_tensors", inputs, f"{len(old)} of them")
     if isinstance(model, Sequential):
-        result: Model = Sequential([*new, *map(clone, model._layers)], name=model.name)
+        result: Model = type(model)([*new, *map(clone, model._layers)], name=model.name)
     else:
         tensors = dict(zip(old, new, strict=True))
         for call in model._wiring.calls:
@@ -76,6 +73,5 @@ def _rewired(model: Any, inputs: Any, clone: Callable[[Any], Any], call_function
             outputs = replace(call, function=function).run(tensors.__getitem__)
             for before, after in zip(tree.flatten(call.outputs), tree.flatten(outputs), strict=True):
                 tensors.setdefault(before, after)
-        result = Model(*tree.map_structure(tensors.__getitem__, (model.input, model.output)), name=model.name)
-    vars(result)["trainable"] = model.trainable  # an assignment would pass it on to the layers, which have their own
-    return result
+        result = type(model)(*tree.map_structure(tensors.__getitem__, (model.input, model.output)), name=model.name)
+    return result._with_trainable(model.trainable)

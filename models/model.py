@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 from lamella.core.errors import require, unknown
 from lamella.layers.calling import shapes_of
@@ -63,12 +63,65 @@ class Model(Trainer):
             raise NotImplementedError(f"{self} must define `call`, or be made with `Model(inputs, outputs)`.")
         return self._wiring.run(inputs, mask)
 
+    @property
+    def _is_wired(self) -> bool:
+        """Whether its layers and their calls, and not a constructor of its own, say what it is."""
+        return self._wiring is not None and type(self).__init__ is Model.__init__
+
     def get_config(self) -> dict[str, Any]:
-        if type(self) is Functional:
-            raise NotImplementedError(
-                f"{self} is functional, and its wiring has no config.\nUse `copy.deepcopy` or pickle."
-            )
+        from lamella.models.saving.nodes import wiring_config
+
+        if self._wiring and self._is_wired:
+            return {"name": self.name, "trainable": self.trainable} | wiring_config(self._wiring)
         return super().get_config()
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
+        from lamella.models.saving.names import custom_object_scope
+
+        with custom_object_scope(custom_objects):
+            return super().from_config(config)
+
+    @classmethod
+    def _construct(cls, config: Mapping[str, Any]) -> Self:
+        from lamella.models.saving.configs import deserialize_keras_object, is_wiring
+        from lamella.models.saving.nodes import wired
+
+        if is_wiring(config):
+            return cls(*wired(config), name=config.get("name"))._with_trainable(config.get("trainable", True))
+        return cls(**deserialize_keras_object(dict(config)))
+
+    def _with_trainable(self, trainable: bool) -> Self:
+        vars(self)["trainable"] = trainable  # an assignment would pass it on to the layers, which have their own
+        return self
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return None if self._declared_inputs() else super().get_build_config()
+
+    def build_from_config(self, config: Mapping[str, Any]) -> None:
+        if not self._declared_inputs():
+            super().build_from_config(config)
+
+    def get_compile_config(self) -> dict[str, Any] | None:
+        """What `compile` was given. None for a model with a `compile` of its own, unless it also defines this."""
+        from lamella.models.saving.configs import serialize_keras_object
+
+        if not self.compiled or type(self).compile is not Trainer.compile:
+            return None
+        given = vars(self)["_compile_arguments"] | {"optimizer": self.optimizer, "run_eagerly": self.run_eagerly}
+        return dict(serialize_keras_object(given))
+
+    def compile_from_config(self, config: Mapping[str, Any]) -> None:
+        from lamella.models.saving.configs import deserialize_keras_object
+
+        if type(self).compile is Trainer.compile:
+            self.compile(**deserialize_keras_object(config))
+
+    def to_json(self, **options: Any) -> str:
+        """The model without its weights, for `models.model_from_json`. The options are those of `json.dumps`."""
+        from lamella.models.saving.configs import as_json, serialize_keras_object
+
+        return as_json(serialize_keras_object(self), **options)
 
     @property
     def layers(self) -> list[Layer]:
@@ -113,6 +166,12 @@ class Model(Trainer):
 
         (print_fn or print)(summarize(self, line_length, expand_nested, show_trainable))
 
+    def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
+        """Writes the whole model to a `.keras` file, for `saving.load_model`. It is as safe as `save_weights`."""
+        from lamella.models.saving.archive import save_model
+
+        save_model(self, filepath, overwrite)
+
     def save_weights(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
         """Writes the weights and the optimizer's state to a `.weights.h5` file, which Keras can read.
 
@@ -123,8 +182,8 @@ class Model(Trainer):
         save_weights(self, filepath, overwrite)
 
     def load_weights(self, filepath: str | os.PathLike[str]) -> None:
-        """Reads a `.weights.h5` file from lamella or Keras. If it is damaged or does not fit, nothing changes."""
-        from lamella.models.saving.weights import load_weights
+        """Reads a `.weights.h5` or `.keras` file. If it is damaged or does not fit, nothing changes."""
+        from lamella.models.saving.archive import load_weights
 
         load_weights(self, filepath)
 

@@ -1,9 +1,8 @@
 """A model that is a plain stack of layers."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
-from lamella.core.config import deserialize, serialize
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.layers.calling import shapes_of, with_masks
 from lamella.layers.inputs import Input, InputLayer
@@ -25,7 +24,7 @@ class Sequential(Model):
         self._layers, self._declared, self.autocast = [], False, False
         self._tensors: list[Any] = []  # the symbolic input, then each layer's output
         for layer in layers or ():
-            self._append(deserialize(layer))
+            self._append(layer)
         self._connect()
 
     def add(self, layer: Any) -> None:
@@ -86,6 +85,26 @@ class Sequential(Model):
             x = layer(x)
         return x
 
+    @property
+    def _is_wired(self) -> bool:
+        return type(self).__init__ is Sequential.__init__
+
     def get_config(self) -> dict[str, Any]:
+        from lamella.models.saving.configs import serialize_keras_object
+
+        if not self._is_wired:
+            return super().get_config()
         layers = [x.origin.function for x in self._declared_inputs()] + self._layers
-        return {"name": self.name, "trainable": self.trainable, "layers": list(map(serialize, layers))}
+        return {"name": self.name, "trainable": self.trainable, "layers": serialize_keras_object(layers)}
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return {"input_shape": self.input_shape} if self._declared else super().get_build_config()
+
+    @classmethod
+    def _construct(cls, config: Mapping[str, Any]) -> Self:
+        from lamella.models.saving.configs import deserialize_keras_object
+
+        if cls.__init__ is not Sequential.__init__:
+            return super()._construct(config)
+        model = cls(deserialize_keras_object(config["layers"]), name=config.get("name"))
+        return model._with_trainable(config.get("trainable", True))

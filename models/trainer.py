@@ -86,6 +86,8 @@ class Trainer(Layer):
         )
         self._compiled_loss = losses
         self.optimizer, self.loss, self.run_eagerly, self._log_order = found, loss, run_eagerly, ()
+        given = {"loss": loss, "loss_weights": loss_weights, "metrics": metrics, "weighted_metrics": weighted_metrics}
+        vars(self)["_compile_arguments"] = given  # not tracked: the metrics have their place already
 
     @property
     def compiled(self) -> bool:

@@ -144,6 +144,10 @@ def record(call: Call, outputs: Any) -> Any:
     return outputs
 
 
+OPS: dict[str, Callable[..., Any]] = {}
+"""Each function that can be a step of a functional model, by name."""
+
+
 def deferrable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Lets a function of tensors take symbolic ones: it is then recorded instead of run."""
 
@@ -157,4 +161,5 @@ def deferrable(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
                 raise
         return record(call, infer(call))
 
+    OPS.setdefault(function.__name__, wrapper)
     return wrapper

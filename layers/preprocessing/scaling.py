@@ -133,8 +133,8 @@ class Normalization(Layer):
         return config
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
-        layer = super().from_config({name: value for name, value in config.items() if name != "adapted"})
+    def _construct(cls, config: Mapping[str, Any]) -> Self:
+        layer = super()._construct({name: value for name, value in config.items() if name != "adapted"})
         if "adapted" in config:
             layer._start = config["adapted"]
         return layer

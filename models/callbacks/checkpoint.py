@@ -1,4 +1,4 @@
-"""Saving the weights during training."""
+"""Saving the model during training."""
 
 import os
 from numbers import Integral
@@ -11,14 +11,16 @@ from lamella.models.callbacks.monitor import Monitor
 
 
 class ModelCheckpoint(Monitor):
-    """Calls `save_weights` after each epoch, or after every `save_freq` batches.
+    """Calls `save` after each epoch, or after every `save_freq` batches.
 
     Args:
         filepath: May hold fields such as `{epoch:02d}`, `{batch}` and `{val_loss:.2f}`. Its folder is created.
         save_best_only: Save only when `monitor` is at its best so far, earlier calls of `fit` included.
-        save_weights_only: Must be true, since lamella has no whole-model files.
+        save_weights_only: Call `save_weights` instead.
         initial_value_threshold: The value that the first save has to beat.
     """
+
+    _backed_up = "best", "_batches"
 
     def __init__(
         self,
@@ -34,17 +36,19 @@ class ModelCheckpoint(Monitor):
         super().__init__(monitor, mode, verbose, best=initial_value_threshold)
         self.filepath, self.save_freq = os.fspath(filepath), save_freq
         self.save_best_only, self.save_weights_only = save_best_only, save_weights_only
-        if not (save_weights_only and self.filepath.endswith(".weights.h5")):
-            raise ValueError(
-                f"ModelCheckpoint got filepath={self.filepath!r} and save_weights_only={save_weights_only}, but "
-                "lamella writes only weights files.\nPass save_weights_only=True and a name ending in '.weights.h5', "
-                "and read the file with `load_weights`."
-            )
+        suffix = ".weights.h5" if save_weights_only else ".keras"
+        expected = f"a name ending in {suffix!r}, given save_weights_only={save_weights_only}"
+        require(self.filepath.endswith(suffix), "ModelCheckpoint", "filepath", self.filepath, expected)
         self._epoch = self._batches = 0
         if save_freq != "epoch":
             counted = isinstance(save_freq, Integral) and int(save_freq) > 0
             require(counted, "ModelCheckpoint", "save_freq", save_freq, "'epoch' or a number of batches")
             vars(self)["on_train_batch_end"] = self._count_batch  # a batch hook costs a call for each step
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin(logs)
+        if not self.save_weights_only:
+            self.model.to_json()  # a model that cannot be saved is refused before it trains
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
@@ -73,6 +77,6 @@ class ModelCheckpoint(Monitor):
         except KeyError as error:
             raise ValueError(f"ModelCheckpoint's filepath: {unknown('field', error.args[0], fields)}") from None
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.model.save_weights(path)
+        (self.model.save_weights if self.save_weights_only else self.model.save)(path)
         self.best = best
         self._say(f"Saved {path}.")

@@ -26,3 +26,11 @@ def read_arrays(who: object, variables: list[Variable], group: Any, where: str) 
             "Build the model with the layers and sizes of the one that saved them."
         )
     return dict(zip(variables, map(numbers, datasets), strict=True))
+
+
+def read_store(group: Any) -> dict[str, Array]:
+    """Every array of a group, for a layer that alone knows what to expect."""
+    for dataset in group.values():
+        if not hasattr(dataset, "nbytes") or dataset.nbytes > dataset.id.get_storage_size():
+            raise ValueError(f"The file has something at {dataset.name!r} other than an array that is stored whole.")
+    return {name: numbers(dataset) for name, dataset in group.items()}

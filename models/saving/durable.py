@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from lamella.core.errors import DamagedFileError
 
@@ -20,7 +20,7 @@ _HEADER = re.compile(rb"lamella format (\d+) crc32 ([0-9a-f]{8})\n")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` once the block ends and its bytes are on the disk."""
     path = path.resolve()  # so that a link stays a link
     draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
@@ -42,7 +42,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.close(folder)
 
 
-def _checksum(file: BinaryIO) -> int:
+def _checksum(file: IO[bytes]) -> int:
     file.seek(HEADER_BYTES)
     total = 0
     while block := file.read(1 << 20):
@@ -50,22 +50,26 @@ def _checksum(file: BinaryIO) -> int:
     return total
 
 
-def seal(file: BinaryIO) -> None:
+def seal(file: IO[bytes]) -> None:
     """Writes the header: the format's version, and a checksum of all that follows."""
     header = f"lamella format {FORMAT_VERSION} crc32 {_checksum(file):08x}\n".encode()
     file.seek(0)
     file.write(header.ljust(HEADER_BYTES, b"\0"))
 
 
-def verify(file: BinaryIO, path: Path) -> bool:
+def check_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format {version}, but this lamella reads up to {FORMAT_VERSION}.\nUpgrade lamella."
+        )
+
+
+def verify(file: IO[bytes], path: Path) -> bool:
     """Whether the file has lamella's header. Raises if it has one and does not match it."""
     start = file.read(HEADER_BYTES)
     if not (header := _HEADER.match(start)):
         return False
-    if int(header[1]) > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format {int(header[1])}, but this lamella reads up to {FORMAT_VERSION}.\nUpgrade lamella."
-        )
+    check_version(int(header[1]), path)
     if (found := _checksum(file)) != int(header[2], 16):
         raise DamagedFileError(
             f"{path} has the checksum {found:08x}, but expected {header[2].decode()}: it was cut short, damaged or "

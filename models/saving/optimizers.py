@@ -59,5 +59,5 @@ def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) 
                     values = {x: value for x, value in values.items() if x is not optimizer._learning_rate}
                 return values
     if owners != []:
-        warnings.warn(f"{where} is the state of {kind}, so {optimizer} does not resume from it.", stacklevel=5)
+        warnings.warn(f"{where} is the state of {kind}, so {optimizer} does not resume from it.", stacklevel=6)
     return {}

@@ -3,16 +3,14 @@
 import os
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
-
-import h5py
+from typing import IO, Any
 
 from lamella.core.device import Array, to_host
 from lamella.core.errors import DamagedFileError, ShapeError, require
 from lamella.core.variable import Variable, transaction
 from lamella.layers.layer import Layer
 from lamella.models.model import Model
-from lamella.models.saving.arrays import read_arrays
+from lamella.models.saving.arrays import read_arrays, read_store
 from lamella.models.saving.durable import HEADER_BYTES, replacing, seal, verify
 from lamella.models.saving.layout import layout
 from lamella.models.saving.optimizers import describe_optimizer, optimizer_state
@@ -24,63 +22,80 @@ def _require_built(model: Model, action: str) -> None:
         raise ValueError(f"{model} has no weights to {action} yet.\nCall it on some data, or call `build`, first.")
 
 
-def save_weights(model: Model, filepath: str | os.PathLike[str], overwrite: bool) -> None:
+def destination(who: str, model: Model, filepath: str | os.PathLike[str], suffix: str, overwrite: bool) -> Path:
     path = Path(filepath).expanduser()
-    require(
-        path.name.endswith(".weights.h5"), "save_weights", "filepath", str(filepath), "a name ending in '.weights.h5'"
-    )
+    require(path.name.endswith(suffix), who, "filepath", str(filepath), f"a name ending in {suffix!r}")
     _require_built(model, "save")
     if not overwrite and path.exists():
-        raise FileExistsError(f"save_weights got {path}, which exists.\nChoose another name, or pass overwrite=True.")
+        raise FileExistsError(f"{who} got {path}, which exists.\nChoose another name, or pass overwrite=True.")
     if not path.parent.is_dir():
-        raise FileNotFoundError(
-            f"save_weights got {path}, but the folder {path.parent} does not exist.\nCreate it first."
-        )
-    with replacing(path) as file:
-        with h5py.File(file, "w", userblock_size=HEADER_BYTES) as root:
-            root.attrs["lamella"] = True
-            for name, holder in layout(model).items():
-                group = root.create_group(name)
-                group.attrs["name"] = getattr(holder, "name", "")
-                if not isinstance(holder, Layer):
-                    group.attrs["kind"] = type(holder).__name__
-                if hasattr(holder, "_learned") and (learned := holder._learned()):
-                    group.attrs["learned"] = learned  # such as a vocabulary; Keras passes over it
-                if isinstance(holder, Optimizer):
-                    variables = describe_optimizer(model, holder, group)
-                else:
-                    variables = holder._own_variables()
-                for index, variable in enumerate(variables):
-                    group[str(index)] = to_host(variable.storage())
-        seal(file)
+        raise FileNotFoundError(f"{who} got {path}, but the folder {path.parent} does not exist.\nCreate it first.")
+    return path
 
 
-def load_weights(model: Model, filepath: str | os.PathLike[str]) -> None:
-    path = Path(filepath).expanduser()
+def save_weights(model: Model, filepath: str | os.PathLike[str], overwrite: bool) -> None:
+    with replacing(destination("save_weights", model, filepath, ".weights.h5", overwrite)) as file:
+        write_weights(model, file)
+
+
+def write_weights(model: Model, file: IO[bytes]) -> None:
+    import h5py
+
+    with h5py.File(file, "w", userblock_size=HEADER_BYTES) as root:
+        root.attrs["lamella"] = True
+        for name, holder in layout(model).items():
+            group = root.create_group(name)
+            group.attrs["name"] = getattr(holder, "name", "")
+            if hasattr(holder, "_learned") and (learned := holder._learned()):
+                group.attrs["learned"] = learned  # such as a vocabulary; Keras passes over it
+            if isinstance(holder, Layer):
+                holder.save_own_variables(group)
+                continue
+            group.attrs["kind"] = type(holder).__name__
+            is_optimizer = isinstance(holder, Optimizer)
+            variables = describe_optimizer(model, holder, group) if is_optimizer else holder._own_variables()  # type: ignore[arg-type]
+            for index, variable in enumerate(variables):
+                group[str(index)] = to_host(variable.storage())
+    seal(file)
+
+
+def read_weights(model: Model, file: IO[bytes], path: Path) -> None:
+    import h5py
+
     _require_built(model, "load")
-    with path.open("rb") as file:
-        sealed = verify(file, path)
-        try:
-            with h5py.File(file, "r") as root:
-                if root.userblock_size == HEADER_BYTES and not sealed and "lamella" in root.attrs:
-                    raise OSError("its checksum is missing")
-                values = _read(model, _stored(root, path), path)
-                learned = {x: root[name].attrs.get("learned") for name, x in layout(model).items() if name in root}
-        except (OSError, KeyError, RuntimeError) as error:
-            raise DamagedFileError(
-                f"{path} cannot be read as a `.weights.h5` file: {error}.\nCheck the path, or copy it again."
-            ) from error
+    file.seek(0)
+    sealed = verify(file, path)
+    try:
+        with h5py.File(file, "r") as root:
+            if root.userblock_size == HEADER_BYTES and not sealed and "lamella" in root.attrs:
+                raise OSError("its checksum is missing")
+            stored, holders = _stored(root, path), layout(model)
+            values = _read(model, stored, path)
+            learned = {x: root[name].attrs.get("learned") for name, x in holders.items() if name in root}
+            stores = {x: read_store(stored.get(name, {})) for name, x in holders.items() if _loads_itself(x)}
+    except (OSError, KeyError, RuntimeError) as error:
+        raise DamagedFileError(
+            f"{path} cannot be read as a `.weights.h5` file: {error}.\nCheck the path, or copy it again."
+        ) from error
     updates = [x._relearn(text) for x, text in learned.items() if text and hasattr(x, "_relearn")]
     with transaction():
         while values:
             variable, value = values.popitem()
             variable.assign(value)
+        for layer, store in stores.items():
+            layer.load_own_variables(store)  # type: ignore[attr-defined]
     for update in updates:
         update()
 
 
+def _loads_itself(holder: object) -> bool:
+    return isinstance(holder, Layer) and type(holder).load_own_variables is not Layer.load_own_variables
+
+
 def _stored(root: Any, path: Path) -> dict[str, Any]:
     """Every `vars` group that holds something. Whatever could lead out of the file is refused."""
+    import h5py
+
     if "layer_names" in root.attrs or "model_weights" in root:
         raise ValueError(
             f"{path} is in Keras 2's layout, but expected a `.weights.h5` file.\nLoad and save it with Keras 3."
@@ -99,7 +114,7 @@ def _read(model: Model, stored: dict[str, Any], path: Path) -> dict[Variable, Ar
     holders = layout(model)
     values: dict[Variable, Array] = {}
     for name, holder in holders.items():
-        if not isinstance(holder, Optimizer):
+        if not isinstance(holder, Optimizer) and not _loads_itself(holder):
             with nullcontext() if isinstance(holder, Layer) else suppress(ShapeError):  # a metric may start afresh
                 values |= read_arrays(holder, holder._own_variables(), stored.get(name, {}), f"{name!r} in {path}")
     for name, group in stored.items():

@@ -171,7 +171,7 @@ def test_csv_columns_stay_aligned_and_names_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: cb.ModelCheckpoint("best.keras"), "Pass save_weights_only=True"),
+        (lambda: cb.ModelCheckpoint("best.weights.h5"), "save_weights_only=False"),
         (lambda: cb.ModelCheckpoint("a.weights.h5", save_weights_only=True, save_freq=0), "save_freq=0"),
         (lambda: cb.EarlyStopping(mode="up"), "mode='up'"),
         (lambda: cb.ReduceLROnPlateau(factor=1), "factor=1"),

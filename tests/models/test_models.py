@@ -118,11 +118,9 @@ def test_sequential_builds_late_and_can_be_edited():
 @pytest.mark.parametrize("make", [classifier, branching])
 def test_a_config_rebuilds_the_model(make):
     model = make(lamella)
-    if make is branching:
-        with pytest.raises(NotImplementedError, match="functional"):
-            model.get_config()
-    else:
-        assert Sequential.from_config(model.get_config()).count_params() == model.count_params()
+    again = type(model).from_config(model.get_config())
+    assert again.count_params() == model.count_params()
+    assert not set(again.weights) & set(model.weights)
 
 
 def test_float64_throughout():
