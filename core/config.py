@@ -53,7 +53,8 @@ class Configurable:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        vars(self).update(_arguments=(args, kwargs), _made_at=Edits.traces)
+        given = [*map(_kept, args)], {name: _kept(value) for name, value in kwargs.items()}
+        vars(self).update(_arguments=given, _made_at=Edits.traces)
         return self
 
     def __init__(self, **unexpected: Any) -> None:
@@ -109,6 +110,11 @@ class Configurable:
     def __repr__(self) -> str:
         args, kwargs = vars(self)["_arguments"]
         return f"{type(self).__name__}({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
+
+
+def _kept(argument: Any) -> Any:
+    """A constructor may change a container that it is given."""
+    return argument.copy() if type(argument) in (list, dict) else argument
 
 
 def _constructor(

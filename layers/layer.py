@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY
+from numbers import Integral
 from typing import Any, ClassVar
 
 from lamella.core import ops, tree
@@ -42,7 +43,9 @@ def _builds_once(build: Callable[..., None]) -> Callable[..., None]:
             return build(self, *args, **kwargs)
         if self.built:
             return None
-        held.setdefault("_build_config", {"input_shape": args[0]} if len(args) == 1 else {})
+        plain = tree.map_structure(lambda n: n if isinstance(n, Integral | str) else None, (args, kwargs))
+        held["_build_arguments"] = plain  # for files, so without symbols
+        held.setdefault("_build_config", {"input_shape": plain[0][0]} if len(args) == 1 else {})
         held["_building"], before = True, len(held["_created"])
         try:
             with using(trace=None, tapes=0):  # weights are real even when first needed in a trace

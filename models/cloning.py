@@ -12,6 +12,7 @@ from lamella.core.holder import Holder
 from lamella.layers.inputs import Input
 from lamella.layers.layer import Layer
 from lamella.models.model import Model
+from lamella.models.saving.settings import apply_settings, build_from_settings, settings_of
 from lamella.models.sequential import Sequential
 
 
@@ -44,6 +45,9 @@ def clone_model(
         return clone_function(part) if clone_function else _remade(part, clone)
 
     result: Model = _rewired(model, input_tensors, clone, call_function) if _is_wired(model) else clone(model)
+    if all(x is None for x in given):
+        build_from_settings(result, settings := settings_of(model))
+        apply_settings(result, settings)
     return result
 
 

@@ -14,12 +14,15 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from lamella.core.dtypes import floatx, set_floatx
 from lamella.core.errors import DamagedFileError, require
 from lamella.core.state import using
 from lamella.layers import Masking, MultiHeadAttention
 from lamella.models.model import Model
 from lamella.models.saving.configs import as_json, deserialize_keras_object, serialize_keras_object
 from lamella.models.saving.durable import FORMAT_VERSION, check_version, replacing
+from lamella.models.saving.names import custom_object_scope
+from lamella.models.saving.settings import apply_settings, build_from_settings, settings_of
 from lamella.models.saving.weights import destination, read_weights, write_weights
 
 KERAS_VERSION = "3.16.0"
@@ -33,7 +36,8 @@ _SPARE_VALUES = 1 << 26
 def save_model(model: Model, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
     """Writes the model, its weights, and what `compile` was given, to a `.keras` file."""
     path = destination("save", model, filepath, ".keras", overwrite)
-    config = as_json(serialize_keras_object(model))
+    settings = serialize_keras_object(settings_of(model))
+    config = as_json(serialize_keras_object(model) | {"settings": settings, "floatx": floatx()})
     saved = f"{datetime.now():%Y-%m-%d@%H:%M:%S}"
     metadata = {"keras_version": KERAS_VERSION, "date_saved": saved, "lamella_format": FORMAT_VERSION}
     with replacing(path) as file, TemporaryFile(dir=path.parent) as weights, zipfile.ZipFile(file, "w") as archive:
@@ -108,14 +112,25 @@ def load_weights(model: Model, filepath: str | os.PathLike[str]) -> None:
 
 def model_from_json(json_string: str, custom_objects: Mapping[str, Any] | None = None) -> Model:
     """The model that `to_json` described, with new weights."""
-    return _model(json.loads(json_string), custom_objects, "The JSON text")
+    return _model(dict(json.loads(json_string)), custom_objects, "The JSON text")
 
 
 def _model(config: Any, custom_objects: Mapping[str, Any] | None, source: object) -> Model:
+    settings, usual = config.get("settings"), floatx()
     try:
-        model = deserialize_keras_object(config, custom_objects)
+        set_floatx(config.get("floatx", usual))  # for the layers that constructors make
+        with custom_object_scope(custom_objects):
+            model = deserialize_keras_object(config | {"build_config": None, "compile_config": None})
+            if not isinstance(model, Model):
+                raise ValueError(f"{source} describes a {type(model).__name__}, but expected a model.")
+            own_way = type(model).build_from_config is not Model.build_from_config
+            if (own_way or not settings or not build_from_settings(model, settings)) and config.get("build_config"):
+                model.build_from_config(config["build_config"])
+            if config.get("compile_config"):
+                model.compile_from_config(config["compile_config"])
+        apply_settings(model, settings or {})
     except (CycleError, LookupError, RecursionError) as error:
         raise ValueError(f"{source} has a config that is incomplete, circular or too deep: {error!r}.") from error
-    if not isinstance(model, Model):
-        raise ValueError(f"{source} describes a {type(model).__name__}, but expected a model.")
+    finally:
+        set_floatx(usual)
     return model

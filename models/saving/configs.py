@@ -62,6 +62,8 @@ def serialize_keras_object(obj: Any) -> Any:
                 return (tuple if isinstance(obj, tuple) else list)(map(serialize_keras_object, obj))
             case np.generic():
                 return obj.item()
+            case np.dtype() | type() if isinstance(obj, np.dtype) or issubclass(obj, np.generic):
+                return np.dtype(obj).name
             case np.ndarray() | Tensor():
                 values = {"value": np.asarray(obj).tolist(), "dtype": str(obj.dtype)}
                 return tagged("tensor" if isinstance(obj, Tensor) else "numpy", values)
@@ -86,6 +88,8 @@ def _object_config(obj: Any, seen: dict[Any, Any]) -> Described:
     kind = type(obj)
     inner = for_keras(kind, obj.get_config()) if module_of(kind) else obj.get_config()
     result = _described(kind, kind.__name__, serialize_keras_object(inner))
+    if not module_of(kind):  # JSON has only lists, and Keras passes over this
+        result["tuples"] = [name for name, value in inner.items() if isinstance(value, tuple)]
     if _builds_itself(obj) and (built := obj.get_build_config()):
         result["build_config"] = serialize_keras_object(built)
     if isinstance(obj, Model) and (compiled := obj.get_compile_config()):
@@ -138,6 +142,7 @@ def _object(config: Mapping[str, Any]) -> Any:
     arguments = config["config"]
     if not is_wiring(arguments):
         arguments = deserialize_keras_object(arguments)
+        arguments |= {name: tuple(arguments[name]) for name in config.get("tuples", ())}
     if module_of(kind):
         if isinstance(arguments.get("vocabulary"), str):
             raise ValueError(f"The config of a {name} names a file of words, but may not lead to another file.")
@@ -157,8 +162,16 @@ def is_wiring(config: Mapping[str, Any]) -> bool:
 def as_json(config: Any, **options: Any) -> str:
     """Refuses what could not be loaded again."""
     pending = [config]
+    origins: dict[str | None, Any] = {}
     while pending:
-        match item := pending.pop():
+        item = pending.pop()
+        name = item["registered_name"] if isinstance(item, Described) else None
+        if name and name != "<lambda>" and origins.setdefault(name, item.origin) is not item.origin:
+            raise ValueError(
+                f"The model holds two different things named {name!r}, which a file cannot tell apart.\n"
+                "Register each under its own name with `saving.register_keras_serializable`. Or use `save_weights`."
+            )
+        match item:
             case {"class_name": "function", "config": "<lambda>"}:
                 raise ValueError(
                     "The model holds a lambda, which a file cannot hold.\nMake it a function with a name, and decorate "

@@ -18,7 +18,9 @@ from lamella.optim.optimizer import Optimizer
 
 
 def _require_built(model: Model, action: str) -> None:
-    if not model.built or (not model.weights and not all(layer.built for layer in model.layers)):
+    parts_built = all(layer.built for layer in model.layers)
+    needs_no_call = parts_built and type(model).build is Model.build  # as a GAN, whose step calls only its parts
+    if not ((model.built or needs_no_call) if model.weights else (model.built and parts_built)):
         raise ValueError(f"{model} has no weights to {action} yet.\nCall it on some data, or call `build`, first.")
 
 

@@ -46,7 +46,8 @@ def test_relu_options(options, keras):
 
 @pytest.mark.parametrize("name", [name for name in lamella.initializers.__all__ if name not in UNCOMPARED])
 def test_initializers_spread_as_in_keras(name, keras):
-    ours, theirs = (np.asarray(module.initializers.get(name)((3, 100, 200))) for module in (lamella, keras))
+    shape = (100, 200) if name == "Identity" else (3, 100, 200)
+    ours, theirs = (np.asarray(module.initializers.get(name)(shape)) for module in (lamella, keras))
     quantiles = [0.001, 0.1, 0.3, 0.5, 0.9, 0.999]
     np.testing.assert_allclose(np.quantile(ours, quantiles), np.quantile(theirs, quantiles), atol=0.2 * theirs.std())
     assert ours.std() == pytest.approx(theirs.std(), rel=0.02)

@@ -258,7 +258,7 @@ def built(layer, *shape):
         (lambda: ops.conv_transpose(floats(1, 5, 3), floats(2, 3, 4)), "filters, channels"),
         (lambda: ops.max_pool(floats(4, 4), 2), "axes for the batch, space and channels"),
         (lambda: ops.set_diag(floats(2, 3), floats(3)), r"set_diag got shapes \(2, 3\) and \(3,\)"),
-        (lambda: ops.slice(floats(4), [2], [3]), "does not fit"),
+        (lambda: ops.slice(floats(4), [2], [3]), "expected it to fit"),
     ],
 )
 def test_bad_input(attempt, message):

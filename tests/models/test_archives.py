@@ -219,6 +219,60 @@ def test_a_class_of_ones_own_is_not_taken_for_lamellas(path):
         assert_same(load_model(path)(floats(3, 2)), model(floats(3, 2)))
 
 
+class Branching(Model):
+    def __init__(self, sizes, shape):
+        super().__init__()
+        self.shape, self.first, self.only_in_training = shape, layers.Dense(sizes.pop()), layers.Dense(sizes.pop())
+        self.lookup, self.attention = layers.IntegerLookup(output_mode="multi_hot"), layers.MultiHeadAttention(1, 2)
+
+    def call(self, x, ids, training=False):
+        x = ops.reshape(self.first(self.lookup(ids)) + x, (-1,) + self.shape)  # noqa: RUF005
+        return self.only_in_training(x) if training else self.attention(x, x)
+
+
+def test_a_subclassed_model_comes_back_built_and_frozen_as_it_was(path):
+    lamella.config.set_floatx("float64")
+    try:
+        model, data = Branching([2, 4], (2, 2)), (floats(4, 4), IDS)
+        model.lookup.adapt(IDS)
+        expected = [model(*data, training=training) for training in (False, True)]
+        model.attention.trainable = model.first.bias.trainable = False
+        model.compile(lamella.optimizers.AdamW())
+        model.optimizer.exclude_from_weight_decay([model.first.kernel], ["bias"])
+        model.save(path)
+    finally:
+        lamella.config.set_floatx("float32")
+    loaded = load_model(path, {"Branching": Branching})
+    assert_close([loaded(*data, training=training) for training in (False, True)], expected, 1e-12)
+    assert loaded.optimizer._undecayed == ({loaded.first.kernel}, ["bias"])
+    assert lamella.config.floatx() == "float32"
+    for again in loaded, lamella.models.clone_model(model):
+        assert [w.trainable for w in again.weights] == [w.trainable for w in model.weights]
+
+
+def test_a_model_that_is_never_called_can_be_saved(path):
+    from examples.gan import GAN
+
+    model = GAN()
+    model.compile()
+    model.fit(floats(8, 2), verbose=0)
+    model.save(path)
+    loaded = load_model(path, {"GAN": GAN})
+    assert_same(loaded.get_weights(), model.get_weights())
+    assert_same(*([v.numpy() for v in x.judge_optimizer.variables] for x in (loaded, model)))
+
+
+def test_two_functions_of_one_name_are_refused(path):
+    def times(factor):
+        def scaled(x):
+            return x * factor
+
+        return scaled
+
+    with pytest.raises(ValueError, match="two different things named 'scaled'"):
+        Sequential([Input((2,)), layers.Dense(2, times(1)), layers.Dense(2, times(5))]).save(path)
+
+
 def test_a_layer_can_store_its_own_arrays(path):
     class Noted(layers.Dense):
         note = 0
