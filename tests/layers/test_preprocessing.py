@@ -162,6 +162,7 @@ def test_normalization_adapts_stably(form):
     ],
 )
 def test_numeric_layer_is_like_keras(keras, make, data, x):
+    pytest.importorskip("tensorflow")  # Keras adapts and looks up with it
     ours, theirs = make(lamella), make(keras)
     if data is not None:
         ours.adapt(data)
