@@ -61,24 +61,25 @@ class SpatialDropout2D(Dropout):
         self.input_spec = InputSpec(ndim=4)
 
 
-def _require_rate(layer: Any) -> None:
-    valid = hasattr(layer.rate, "__float__") and 0 <= layer.rate < 1
-    require(valid, layer, "rate", layer.rate, "a number from 0 to below 1")
+class _MomentDropout(Layer):
+    """Its noise is scaled to keep a mean or a variance, which a `rate` of 1 cannot."""
+
+    seed_generator = None  # type: Any
+    supports_masking = True
+
+    def __post_init__(self: Any) -> None:
+        super().__post_init__()
+        valid = hasattr(self.rate, "__float__") and 0 <= self.rate < 1
+        require(valid, self, "rate", self.rate, "a number from 0 to below 1")
+        self.seed_generator = random.SeedGenerator(self.seed)
 
 
-class AlphaDropout(Layer):
+class AlphaDropout(_MomentDropout):
     """Dropout for SELU, which keeps a mean of 0 and a variance of 1 (Klambauer et al., 2017)."""
 
     rate: float
     noise_shape: Any = None
     seed: int | None = None
-
-    supports_masking = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require_rate(self)
-        self.seed_generator = random.SeedGenerator(self.seed)
 
     def call(self, inputs: Tensor, training: bool = False) -> Any:
         if not training:
@@ -88,18 +89,11 @@ class AlphaDropout(Layer):
         return (dropped - rate * floor) * ((1 - rate) * (1 + rate * floor**2)) ** -0.5
 
 
-class GaussianDropout(Layer):
+class GaussianDropout(_MomentDropout):
     """In training, multiplies by normal noise with the mean and the variance of `Dropout`'s factors."""
 
     rate: float
     seed: int | None = None
-
-    supports_masking = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require_rate(self)
-        self.seed_generator = random.SeedGenerator(self.seed)
 
     def call(self, inputs: Tensor, training: bool = False) -> Any:
         stddev = (self.rate / (1 - self.rate)) ** 0.5

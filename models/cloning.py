@@ -8,6 +8,7 @@ from typing import Any
 from lamella.core import tree
 from lamella.core.config import made_from
 from lamella.core.errors import require
+from lamella.core.graph.symbolic import Call
 from lamella.core.holder import Holder
 from lamella.layers.inputs import Input
 from lamella.layers.layer import Layer
@@ -66,16 +67,16 @@ def _rewired(model: Any, inputs: Any, clone: Callable[[Any], Any], call_function
     new = [Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in old]
     new = new if inputs is None else tree.flatten(inputs)
     require(not old or len(new) == len(old), "clone_model", "input_tensors", inputs, f"{len(old)} of them")
+
+    def cloned(call: Call) -> Call:
+        if not isinstance(call.function, Layer):
+            return call
+        layer = clone(call.function)
+        return replace(call, function=partial(call_function, layer) if call_function else layer)
+
     if isinstance(model, Sequential):
         result: Model = type(model)([*new, *map(clone, model._layers)], name=model.name)
     else:
-        tensors = dict(zip(old, new, strict=True))
-        for call in model._wiring.calls:
-            function = call.function
-            if isinstance(function, Layer):
-                function = partial(call_function, clone(function)) if call_function else clone(function)
-            outputs = replace(call, function=function).run(tensors.__getitem__)
-            for before, after in zip(tree.flatten(call.outputs), tree.flatten(outputs), strict=True):
-                tensors.setdefault(before, after)
-        result = type(model)(*tree.map_structure(tensors.__getitem__, (model.input, model.output)), name=model.name)
+        outputs = model._wiring.replay(new, list(map(cloned, model._wiring.calls)))
+        result = type(model)(tree.pack_sequence_as(model.input, new), outputs, name=model.name)
     return result._with_trainable(model.trainable)

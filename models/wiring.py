@@ -77,8 +77,12 @@ class Wiring:
         return [numbered(x.name if isinstance(x, Layer) else x.__name__, used) for x in functions]
 
     def run(self, inputs: Any, mask: Any = None) -> Any:
-        values = dict(zip(self.flat_inputs, self.checked(inputs, mask), strict=True))
-        for call in self.calls:
+        return self.replay(self.checked(inputs, mask), self.calls)
+
+    def replay(self, inputs: list[Any], calls: list[Call]) -> Any:
+        """The outputs, from a value for each flat input. `calls` are this wiring's own, or stand for them."""
+        values = dict(zip(self.flat_inputs, inputs, strict=True))
+        for call in calls:
             results = tree.flatten(call.run(values.__getitem__))
             for output, result in zip(tree.flatten(call.outputs), results, strict=True):
                 if isinstance(output, KerasTensor):

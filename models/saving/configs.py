@@ -22,11 +22,11 @@ _shared: ContextVar[dict[Any, Any]] = ContextVar("shared")
 
 
 @contextmanager
-def sharing() -> Iterator[dict[Any, Any]]:
+def sharing() -> Iterator[None]:
     """Within the outermost block, an object that is met twice is known for the same one."""
     token = _shared.set(_shared.get({}))
     try:
-        yield _shared.get()
+        yield
     finally:
         _shared.reset(token)
 
@@ -50,32 +50,36 @@ def tagged(tag: str, value: Any) -> dict[str, Any]:
 
 def serialize_keras_object(obj: Any) -> Any:
     """Plain data for a layer, a model, an optimizer, a function or any other value of a config."""
-    with sharing() as seen:
-        match obj:
-            case Described():
-                return obj
-            case {"class_name": str(name), "config": dict(inner)} if len(obj) == 2 and name in BUILT_IN:
-                return _described(BUILT_IN[name], name, serialize_keras_object(inner))
-            case dict():
-                return {key: serialize_keras_object(value) for key, value in obj.items()}
-            case list() | tuple():
-                return (tuple if isinstance(obj, tuple) else list)(map(serialize_keras_object, obj))
-            case np.generic():
-                return obj.item()
-            case np.dtype() | type() if isinstance(obj, np.dtype) or issubclass(obj, np.generic):
-                return np.dtype(obj).name
-            case np.ndarray() | Tensor():
-                values = {"value": np.asarray(obj).tolist(), "dtype": str(obj.dtype)}
-                return tagged("tensor" if isinstance(obj, Tensor) else "numpy", values)
-            case slice():
-                return tagged("slice", {"start": obj.start, "stop": obj.stop, "step": obj.step})
-            case _ if obj is ...:
-                return tagged("ellipsis", {})
-            case _ if inspect.isfunction(obj):
-                return _described(obj, "function", registered_name(obj))
-            case _ if hasattr(obj, "get_config") and not isinstance(obj, type):
-                return _object_config(obj, seen)
-        return obj
+    with sharing():
+        return _encoded(obj)
+
+
+def _encoded(obj: Any) -> Any:
+    match obj:
+        case Described():
+            return obj
+        case {"class_name": str(name), "config": dict(inner)} if len(obj) == 2 and name in BUILT_IN:
+            return _described(BUILT_IN[name], name, _encoded(inner))
+        case dict():
+            return {key: _encoded(value) for key, value in obj.items()}
+        case list() | tuple():
+            return (tuple if isinstance(obj, tuple) else list)(map(_encoded, obj))
+        case np.generic():
+            return obj.item()
+        case np.dtype() | type() if isinstance(obj, np.dtype) or issubclass(obj, np.generic):
+            return np.dtype(obj).name
+        case np.ndarray() | Tensor():
+            values = {"value": np.asarray(obj).tolist(), "dtype": str(obj.dtype)}
+            return tagged("tensor" if isinstance(obj, Tensor) else "numpy", values)
+        case slice():
+            return tagged("slice", {"start": obj.start, "stop": obj.stop, "step": obj.step})
+        case _ if obj is ...:
+            return tagged("ellipsis", {})
+        case _ if inspect.isfunction(obj):
+            return _described(obj, "function", registered_name(obj))
+        case _ if hasattr(obj, "get_config") and not isinstance(obj, type):
+            return _object_config(obj)
+    return obj
 
 
 def _builds_itself(obj: Any) -> bool:
@@ -84,17 +88,17 @@ def _builds_itself(obj: Any) -> bool:
     return own or isinstance(obj, Model)
 
 
-def _object_config(obj: Any, seen: dict[Any, Any]) -> Described:
+def _object_config(obj: Any) -> Described:
     kind = type(obj)
     inner = for_keras(kind, obj.get_config()) if module_of(kind) else obj.get_config()
-    result = _described(kind, kind.__name__, serialize_keras_object(inner))
+    result = _described(kind, kind.__name__, _encoded(inner))
     if not module_of(kind):  # JSON has only lists, and Keras passes over this
         result["tuples"] = [name for name, value in inner.items() if isinstance(value, tuple)]
     if _builds_itself(obj) and (built := obj.get_build_config()):
-        result["build_config"] = serialize_keras_object(built)
+        result["build_config"] = _encoded(built)
     if isinstance(obj, Model) and (compiled := obj.get_compile_config()):
-        result["compile_config"] = serialize_keras_object(compiled)
-    _, uses = seen.setdefault(id(obj), (obj, []))
+        result["compile_config"] = _encoded(compiled)
+    _, uses = _shared.get().setdefault(id(obj), (obj, []))
     uses.append(result)
     if len(uses) > 1 and isinstance(obj, Holder):
         uses[0]["shared_object_id"] = result["shared_object_id"] = id(obj)
@@ -103,35 +107,39 @@ def _object_config(obj: Any, seen: dict[Any, Any]) -> Described:
 
 def deserialize_keras_object(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
     """The object for plain data. It names only lamella's classes and functions, and those that the user gave."""
-    with custom_object_scope(custom_objects), sharing() as made:
-        match config:
-            case {"class_name": "__numpy__" | "__tensor__" as tag, "config": {"value": value, "dtype": dtype}}:
-                return (np.array if tag == "__numpy__" else ops.array)(value, np.dtype(dtype).name)
-            case {"class_name": "__tuple__", "config": list(items)}:
-                return tuple(map(deserialize_keras_object, items))
-            case {"class_name": "__slice__", "config": dict(ends)}:
-                return slice(ends["start"], ends["stop"], ends["step"])
-            case {"class_name": "__ellipsis__"}:
-                return ...
-            case {"class_name": "__lambda__"}:
-                raise ValueError(
-                    "The config holds the code of a lambda, and lamella runs no code from a file.\n"
-                    "Build the model in Python, and call `load_weights` with this file."
-                )
-            case {"class_name": "DTypePolicy" | "FloatDTypePolicy", "config": {"name": name}}:
-                return name
-            case {"class_name": "function", "config": str(name)}:
-                return getattr(config, "origin", None) or find(name, config.get("module"))
-            case {"class_name": str(), "config": dict()}:
-                key = config.get("shared_object_id", object())
-                if key not in made:
-                    made[key] = _object(config)
-                return made[key]
-            case dict():
-                return {key: deserialize_keras_object(value) for key, value in config.items()}
-            case list() | tuple():
-                return type(config)(map(deserialize_keras_object, config))
-        return config
+    with custom_object_scope(custom_objects), sharing():
+        return _decoded(config)
+
+
+def _decoded(config: Any) -> Any:
+    match config:
+        case {"class_name": "__numpy__" | "__tensor__" as tag, "config": {"value": value, "dtype": dtype}}:
+            return (np.array if tag == "__numpy__" else ops.array)(value, np.dtype(dtype).name)
+        case {"class_name": "__tuple__", "config": list(items)}:
+            return tuple(map(_decoded, items))
+        case {"class_name": "__slice__", "config": dict(ends)}:
+            return slice(ends["start"], ends["stop"], ends["step"])
+        case {"class_name": "__ellipsis__"}:
+            return ...
+        case {"class_name": "__lambda__"}:
+            raise ValueError(
+                "The config holds the code of a lambda, and lamella runs no code from a file.\n"
+                "Build the model in Python, and call `load_weights` with this file."
+            )
+        case {"class_name": "DTypePolicy" | "FloatDTypePolicy", "config": {"name": name}}:
+            return name
+        case {"class_name": "function", "config": str(name)}:
+            return getattr(config, "origin", None) or find(name, config.get("module"))
+        case {"class_name": str(), "config": dict()}:
+            made, key = _shared.get(), config.get("shared_object_id", object())
+            if key not in made:
+                made[key] = _object(config)
+            return made[key]
+        case dict():
+            return {key: _decoded(value) for key, value in config.items()}
+        case list() | tuple():
+            return type(config)(map(_decoded, config))
+    return config
 
 
 def _object(config: Mapping[str, Any]) -> Any:
@@ -141,7 +149,7 @@ def _object(config: Mapping[str, Any]) -> Any:
         raise ValueError(f"The config has {name!r} as a class, but it is a function.")
     arguments = config["config"]
     if not is_wiring(arguments):
-        arguments = deserialize_keras_object(arguments)
+        arguments = _decoded(arguments)
         arguments |= {name: tuple(arguments[name]) for name in config.get("tuples", ())}
     if module_of(kind):
         if isinstance(arguments.get("vocabulary"), str):
