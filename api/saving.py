@@ -1,7 +1,8 @@
 """Whole models in files, and objects as plain data."""
 
-from lamella.models.saving.archive import load_model, save_model
+from lamella.models.saving.archive import save_model
 from lamella.models.saving.configs import deserialize_keras_object, serialize_keras_object
+from lamella.models.saving.loading import load_model
 from lamella.models.saving.names import custom_object_scope, get_custom_objects, register_keras_serializable
 
 __all__ = [

@@ -183,7 +183,7 @@ class Model(Trainer):
 
     def load_weights(self, filepath: str | os.PathLike[str]) -> None:
         """Reads a `.weights.h5` or `.keras` file. If it is damaged or does not fit, nothing changes."""
-        from lamella.models.saving.archive import load_weights
+        from lamella.models.saving.loading import load_weights
 
         load_weights(self, filepath)
 
