@@ -181,11 +181,11 @@ class Model(Trainer):
 
         save_weights(self, filepath, overwrite)
 
-    def load_weights(self, filepath: str | os.PathLike[str]) -> None:
+    def load_weights(self, filepath: str | os.PathLike[str], skip_mismatch: bool = False) -> None:
         """Reads a `.weights.h5` or `.keras` file. If it is damaged or does not fit, nothing changes."""
         from lamella.models.saving.loading import load_weights
 
-        load_weights(self, filepath)
+        load_weights(self, filepath, *[True] * bool(skip_mismatch))
 
 
 class Functional(Model):

@@ -6,7 +6,7 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -18,7 +18,7 @@ from lamella.models.model import Model
 from lamella.models.saving.configs import as_json, serialize_keras_object
 from lamella.models.saving.durable import FORMAT_VERSION, check_version, replacing
 from lamella.models.saving.settings import settings_of
-from lamella.models.saving.weights import destination, write_weights
+from lamella.models.saving.weights import destination, read_weights, write_weights
 
 KERAS_VERSION = "3.16.0"
 """The version whose format is written."""
@@ -43,8 +43,8 @@ def save_model(model: Model, filepath: str | os.PathLike[str], overwrite: bool =
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[Any, IO[bytes], bool]]:
-    """The config, the weights file and whether Keras wrote them, once their checksums have matched."""
+def opened(path: Path) -> Iterator[tuple[Any, IO[bytes], dict[str, Any]]]:
+    """The config, the weights file and the metadata, once their checksums have matched."""
     with path.open("rb") as file, TemporaryFile() as weights:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -61,6 +61,11 @@ def opened(path: Path) -> Iterator[tuple[Any, IO[bytes], bool]]:
                 f"{path} cannot be read as a `.keras` file: {e}.\nCheck the path, or copy it again."
             ) from e
         check_version(metadata.get("lamella_format", 0), path)
-        if not str(metadata.get("keras_version")).startswith("3."):
-            raise ValueError(f"{path} is not from Keras 3 or lamella.\nLoad and save it with Keras 3.")
-        yield config, weights, "lamella_format" not in metadata
+        yield config, weights, metadata
+
+
+def read_any_weights(model: Model, path: Path, skip_mismatch: bool = False) -> None:
+    """Loads the weights in any of Keras 3's containers: a `.weights.h5` file, shards or a `.keras` file."""
+    with ExitStack() as stack:
+        file = stack.enter_context(opened(path))[1] if path.suffix == ".keras" else stack.enter_context(path.open("rb"))
+        read_weights(model, file, path, skip_mismatch)

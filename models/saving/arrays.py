@@ -11,6 +11,8 @@ from lamella.core.variable import Variable
 
 def numbers(dataset: Any) -> Array:
     """The caller has checked its shape, so reading it takes no more memory than expected."""
+    if isinstance(dataset, np.ndarray):
+        return dataset
     if dataset.dtype.kind not in "biuf" or dataset.external or dataset.is_virtual:
         raise ValueError(f"The file has something at {dataset.name!r} other than numbers stored in the file itself.")
     return np.asarray(dataset)

@@ -34,12 +34,12 @@ def load_model(
     path = Path(filepath).expanduser()
     expected = "a `.keras` file. For one of weights, build the model and call `load_weights`"
     require(path.suffix not in (".h5", ".hdf5"), "load_model", "filepath", str(filepath), expected)
-    with opened(path) as (config, weights, by_keras):
+    with opened(path) as (config, weights, metadata):
         config = config if compile else config | {"compile_config": None}
         with using(allowance=[weights.seek(0, os.SEEK_END) + _SPARE_VALUES]):
             model = _model(config, custom_objects, path)
         read_weights(model, weights, path)
-    if by_keras and _keras_loses_masks(model):
+    if "lamella_format" not in metadata and _keras_loses_masks(model):
         warnings.warn(
             f"{path} has masks that Keras can lose at attention and recurrent layers. lamella keeps them, so "
             "predictions for padded inputs may differ from Keras's. Check them, or train on.",

@@ -1,12 +1,14 @@
 """Saving and loading `.weights.h5` files."""
 
 import os
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from lamella.core.device import Array, to_host
 from lamella.core.errors import DamagedFileError, ShapeError, require
+from lamella.core.holder import Holder
 from lamella.core.variable import Variable, transaction
 from lamella.layers.layer import Layer
 from lamella.models.model import Model
@@ -61,31 +63,68 @@ def write_weights(model: Model, file: IO[bytes]) -> None:
     seal(file)
 
 
-def read_weights(model: Model, file: IO[bytes], path: Path) -> None:
+@contextmanager
+def hdf5(file: IO[bytes], path: Path) -> Iterator[Any]:
+    """The root of an HDF5 file of any layout, once its checksum has matched and it is known to have no links."""
     import h5py
 
-    _require_built(model, "load")
     file.seek(0)
     sealed = verify(file, path)
     try:
         with h5py.File(file, "r") as root:
             if root.userblock_size == HEADER_BYTES and not sealed and "lamella" in root.attrs:
                 raise OSError("its checksum is missing")
-            stored, holders = _stored(root, path), layout(model)
-            values = _read(model, stored, path)
-            learned = {x: root[name].attrs.get("learned") for name, x in holders.items() if name in root}
-            stores = {x: read_store(stored.get(name, {})) for name, x in holders.items() if _loads_itself(x)}
+            links: dict[str, Any] = {}
+            root.visititems_links(links.__setitem__)
+            for name, link in links.items():
+                if not isinstance(link, h5py.HardLink):
+                    raise ValueError(f"{path} has a link at {name!r}, but expected only groups and arrays.")
+            yield root
     except (OSError, KeyError, RuntimeError) as error:
         raise DamagedFileError(
-            f"{path} cannot be read as a `.weights.h5` file: {error}.\nCheck the path, or copy it again."
+            f"{path} cannot be read as a file of weights: {error}.\nCheck the path, or copy it again."
         ) from error
-    updates = [x._relearn(text) for x, text in learned.items() if text and hasattr(x, "_relearn")]
-    with transaction():
-        while values:
-            variable, value = values.popitem()
-            variable.assign(value)
-        for layer, store in stores.items():
-            layer.load_own_variables(store)  # type: ignore[attr-defined]
+
+
+def read_grouped(
+    model: Model,
+    groups: Mapping[Holder, Sequence[Any]],
+    path: Path,
+    skip_mismatch: bool = False,
+    surplus: Sequence[str] = (),
+    values: Mapping[Variable, Array] | None = None,
+) -> None:
+    """Assigns everything or nothing. Call it inside `hdf5`.
+
+    Args:
+        groups: For each layer, its data sets (or arrays) in the order of its own variables. One left out has none.
+        surplus: The names of the stored groups of weights that belong to no layer.
+        values: Further assignments, such as an optimizer's state.
+    """
+    _require_built(model, "load")
+    stored = {holder: {str(index): x for index, x in enumerate(datasets)} for holder, datasets in groups.items()}
+    _assign(model, stored, path, skip_mismatch, surplus, values or {})
+
+
+def read_weights(model: Model, file: IO[bytes], path: Path, skip_mismatch: bool = False) -> None:
+    """Loads a file in the layout of Keras 3."""
+    import h5py
+
+    _require_built(model, "load")
+    with hdf5(file, path) as root:
+        if "layer_names" in root.attrs or "model_weights" in root:
+            raise ValueError(f"{path} is in Keras 2's layout, but expected a `.weights.h5` file.")
+        names: list[str] = []
+        root.visit_links(names.append)
+        groups = {name: root[name] for name in names if name.rpartition("/")[2] == "vars"}
+        stored = {name: group for name, group in groups.items() if isinstance(group, h5py.Group) and len(group)}
+        holders = layout(model)
+        surplus = [name for name, x in stored.items() if name not in holders and not _is_training_state(name, x)]
+        learned = {x: root[name].attrs.get("learned") for name, x in holders.items() if name in root}
+        updates = [x._relearn(text) for x, text in learned.items() if text and hasattr(x, "_relearn")]
+        _assign(
+            model, {x: stored[name] for name, x in holders.items() if name in stored}, path, skip_mismatch, surplus, {}
+        )
     for update in updates:
         update()
 
@@ -94,40 +133,35 @@ def _loads_itself(holder: object) -> bool:
     return isinstance(holder, Layer) and type(holder).load_own_variables is not Layer.load_own_variables
 
 
-def _stored(root: Any, path: Path) -> dict[str, Any]:
-    """Every `vars` group that holds something. Whatever could lead out of the file is refused."""
-    import h5py
-
-    if "layer_names" in root.attrs or "model_weights" in root:
-        raise ValueError(
-            f"{path} is in Keras 2's layout, but expected a `.weights.h5` file.\nLoad and save it with Keras 3."
-        )
-    links: dict[str, Any] = {}
-    root.visititems_links(links.__setitem__)
-    for name, link in links.items():
-        if not isinstance(link, h5py.HardLink):
-            raise ValueError(f"{path} has a link at {name!r}, but expected only groups and arrays.")
-    groups = {name: root[name] for name in links if name.rpartition("/")[2] == "vars"}
-    return {name: group for name, group in groups.items() if isinstance(group, h5py.Group) and len(group)}
-
-
-def _read(model: Model, stored: dict[str, Any], path: Path) -> dict[Variable, Array]:
-    """The new value of each variable, once all are known to fit."""
-    holders = layout(model)
-    values: dict[Variable, Array] = {}
+def _assign(
+    model: Model,
+    stored: Mapping[Holder, Any],
+    path: Path,
+    skip_mismatch: bool,
+    surplus: Sequence[str],
+    given: Mapping[Variable, Array],
+) -> None:
+    holders, values = layout(model), dict(given)
     for name, holder in holders.items():
         if not isinstance(holder, Optimizer) and not _loads_itself(holder):
-            with nullcontext() if isinstance(holder, Layer) else suppress(ShapeError):  # a metric may start afresh
-                values |= read_arrays(holder, holder._own_variables(), stored.get(name, {}), f"{name!r} in {path}")
-    for name, group in stored.items():
-        if name not in holders and not _is_training_state(name, group):
-            raise ShapeError(
-                f"{path} has weights at {name!r}, but {model} has no layer for them.\nBuild the model that saved them."
-            )
+            with (
+                nullcontext() if isinstance(holder, Layer) and not skip_mismatch else suppress(ShapeError)
+            ):  # a metric may start afresh
+                values |= read_arrays(holder, holder._own_variables(), stored.get(holder, {}), f"{name!r} in {path}")
+    if surplus and not skip_mismatch:
+        raise ShapeError(
+            f"{path} has weights at {surplus[0]!r}, but {model} has no layer for them.\nBuild the model that saved them."
+        )
     for name, holder in holders.items():
-        if name in stored and isinstance(holder, Optimizer):
-            values |= optimizer_state(model, holder, stored[name], f"{name!r} in {path}")
-    return values
+        if holder in stored and isinstance(holder, Optimizer):
+            values |= optimizer_state(model, holder, stored[holder], f"{name!r} in {path}")
+    stores = {x: read_store(stored.get(x, {})) for x in holders.values() if _loads_itself(x)}
+    with transaction():
+        while values:
+            variable, value = values.popitem()
+            variable.assign(value)
+        for layer, store in stores.items():
+            layer.load_own_variables(store)  # type: ignore[attr-defined]
 
 
 def _is_training_state(name: str, group: Any) -> bool:
