@@ -15,6 +15,7 @@ from lamella.models.model import Model
 from lamella.models.saving.arrays import read_arrays, read_store
 from lamella.models.saving.durable import HEADER_BYTES, replacing, seal, verify
 from lamella.models.saving.layout import layout
+from lamella.models.saving.notes import read_notes, write_notes
 from lamella.models.saving.optimizers import describe_optimizer, optimizer_state
 from lamella.optim.optimizer import Optimizer
 
@@ -47,6 +48,7 @@ def write_weights(model: Model, file: IO[bytes]) -> None:
 
     with h5py.File(file, "w", userblock_size=HEADER_BYTES) as root:
         root.attrs["lamella"] = True
+        write_notes(model, root)
         for name, holder in layout(model).items():
             group = root.create_group(name)
             group.attrs["name"] = getattr(holder, "name", "")
@@ -118,7 +120,7 @@ def read_weights(model: Model, file: IO[bytes], path: Path, skip_mismatch: bool 
         root.visit_links(names.append)
         groups = {name: root[name] for name in names if name.rpartition("/")[2] == "vars"}
         stored = {name: group for name, group in groups.items() if isinstance(group, h5py.Group) and len(group)}
-        holders = layout(model)
+        holders, notes = layout(model), read_notes(root)
         surplus = [name for name, x in stored.items() if name not in holders and not _is_training_state(name, x)]
         learned = {x: root[name].attrs.get("learned") for name, x in holders.items() if name in root}
         updates = [x._relearn(text) for x, text in learned.items() if text and hasattr(x, "_relearn")]
@@ -127,6 +129,7 @@ def read_weights(model: Model, file: IO[bytes], path: Path, skip_mismatch: bool 
         )
     for update in updates:
         update()
+    vars(model)["_loaded_notes"] = notes
 
 
 def _loads_itself(holder: object) -> bool:
