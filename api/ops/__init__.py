@@ -17,46 +17,54 @@ from lamella.core.ops.creation import (
 )
 from lamella.core.ops.einstein import einsum
 from lamella.core.ops.entropy import binary_crossentropy, categorical_crossentropy, sparse_categorical_crossentropy
+from lamella.core.ops.folds import map_reduce_sum, matmul_chain
+from lamella.core.ops.geometry import reorder_indices_by_phi, simplex_integral
 from lamella.core.ops.indexing import (
-    flip, get_item, pad, repeat, roll, set_diag, slice, take, take_along_axis, tril, triu,
+    flip, get_item, invert_permutation, pad, repeat, roll, set_diag, slice, take, take_along_axis, tril, triu,
 )
 from lamella.core.ops.loops import foldl, foldr, map, recurrent, scan, vectorized_map
 from lamella.core.ops.nn import (
-    elu, gelu, hard_sigmoid, leaky_relu, log_softmax, maxout, one_hot, relu, relu6, selu, sigmoid, silu, softmax,
-    softplus, softsign, swish,
+    elu, flatten_outer_dims, gelu, hard_sigmoid, leaky_relu, log_softmax, maxout, one_hot, relu, relu6, selu, sigmoid,
+    silu, softmax, softplus, softsign, swish,
 )
 from lamella.core.ops.norms import norm, normalize
 from lamella.core.ops.pooling import average_pool, max_pool
 from lamella.core.ops.products import dot, matmul, outer, tensordot
-from lamella.core.ops.ragged import batch_indices_after_windowing, batch_sizes_after_windowing, flatnonzero
+from lamella.core.ops.ragged import (
+    batch_indices_after_windowing, batch_sizes_after_windowing, edge_indices, flatnonzero, ragged_range,
+)
 from lamella.core.ops.reductions import (
-    all, amax, amin, any, argmax, argmin, argsort, cumsum, logsumexp, max, mean, min, prod, sort, std, sum, top_k, var,
+    all, amax, amin, any, argmax, argmin, argsort, cumsum, logsumexp, max, mean, min, prod, sort, std, sum, top_k,
+    top_kth, var,
 )
 from lamella.core.ops.scatter import scatter_update, segment_sum, slice_update
 from lamella.core.ops.shapes import (
     broadcast_to, concatenate, expand_dims, moveaxis, ndim, ravel, reshape, shape, size, split, squeeze, stack,
     swapaxes, tile, transpose, unstack,
 )
+from lamella.core.ops.statistics import average_impurity, average_shifted_histogram, gini_impurity, variance_impurity
 from lamella.ops import linalg, nn
 from lamella.ops import image as image
 
 __all__ = [
     "abs", "absolute", "add", "all", "amax", "amin", "any", "arange", "arccos", "arcsin", "arctan", "argmax", "argmin",
-    "argsort", "array", "average_pool", "batch_indices_after_windowing", "batch_sizes_after_windowing",
-    "binary_crossentropy", "bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor", "broadcast_to", "cast",
-    "categorical_crossentropy", "ceil", "clip", "concatenate", "cond", "conv", "conv_transpose", "convert_to_numpy",
-    "convert_to_tensor", "cos", "cumsum", "custom_gradient", "depthwise_conv", "divide", "divide_no_nan", "dot",
-    "dot_product_attention", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatnonzero",
-    "flip", "floor", "floor_divide", "foldl", "foldr", "fori_loop", "full", "full_like", "gelu", "get_item", "greater",
-    "greater_equal", "hard_sigmoid", "is_tensor", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal",
-    "linalg", "linspace", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logsumexp", "map", "matmul", "max", "max_pool", "maximum", "maxout", "mean", "meshgrid", "min", "minimum", "mod",
-    "moveaxis", "multiply", "ndim", "negative", "nn", "norm", "normalize", "not_equal", "one_hot", "ones", "ones_like",
-    "outer", "pad", "power", "prod", "ravel", "reciprocal", "recurrent", "relu", "relu6", "repeat", "reshape", "roll",
-    "round", "rsqrt", "scan", "scatter_update", "segment_sum", "selu", "separable_conv", "set_diag", "shape", "sigmoid",
-    "sign", "silu", "sin", "size", "slice", "slice_update", "softmax", "softplus", "softsign", "sort",
-    "sparse_categorical_crossentropy", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
-    "subtract", "sum", "swapaxes", "swish", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k",
-    "transpose", "tril", "triu", "true_divide", "unstack", "var", "vectorized_map", "where", "while_loop", "zeros",
-    "zeros_like",
+    "argsort", "array", "average_impurity", "average_pool", "average_shifted_histogram",
+    "batch_indices_after_windowing", "batch_sizes_after_windowing", "binary_crossentropy", "bitwise_and",
+    "bitwise_invert", "bitwise_or", "bitwise_xor", "broadcast_to", "cast", "categorical_crossentropy", "ceil", "clip",
+    "concatenate", "cond", "conv", "conv_transpose", "convert_to_numpy", "convert_to_tensor", "cos", "cumsum",
+    "custom_gradient", "depthwise_conv", "divide", "divide_no_nan", "dot", "dot_product_attention", "edge_indices",
+    "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatnonzero", "flatten_outer_dims", "flip",
+    "floor", "floor_divide", "foldl", "foldr", "fori_loop", "full", "full_like", "gelu", "get_item", "gini_impurity",
+    "greater", "greater_equal", "hard_sigmoid", "invert_permutation", "is_tensor", "isfinite", "isinf", "isnan",
+    "leaky_relu", "less", "less_equal", "linalg", "linspace", "log", "log1p", "log_softmax", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "map", "map_reduce_sum", "matmul", "matmul_chain", "max",
+    "max_pool", "maximum", "maxout", "mean", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply", "ndim",
+    "negative", "nn", "norm", "normalize", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "power", "prod",
+    "ragged_range", "ravel", "reciprocal", "recurrent", "relu", "relu6", "reorder_indices_by_phi", "repeat", "reshape",
+    "roll", "round", "rsqrt", "scan", "scatter_update", "segment_sum", "selu", "separable_conv", "set_diag", "shape",
+    "sigmoid", "sign", "silu", "simplex_integral", "sin", "size", "slice", "slice_update", "softmax", "softplus",
+    "softsign", "sort", "sparse_categorical_crossentropy", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "stop_gradient", "subtract", "sum", "swapaxes", "swish", "take", "take_along_axis", "tan", "tanh", "tensordot",
+    "tile", "top_k", "top_kth", "transpose", "tril", "triu", "true_divide", "unstack", "var", "variance_impurity",
+    "vectorized_map", "where", "while_loop", "zeros", "zeros_like",
 ]

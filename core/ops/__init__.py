@@ -7,6 +7,8 @@ from lamella.core.ops.convolution import *
 from lamella.core.ops.creation import *
 from lamella.core.ops.einstein import *
 from lamella.core.ops.entropy import *
+from lamella.core.ops.folds import *
+from lamella.core.ops.geometry import *
 from lamella.core.ops.indexing import *
 from lamella.core.ops.loops import *
 from lamella.core.ops.nn import *
@@ -17,3 +19,4 @@ from lamella.core.ops.ragged import *
 from lamella.core.ops.reductions import *
 from lamella.core.ops.scatter import *
 from lamella.core.ops.shapes import *
+from lamella.core.ops.statistics import *

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from lamella import core
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, promoted
-from lamella.core.dims import Dim, Shape, Size, assume_nonnegative, product, same, same_shape
+from lamella.core.dims import Dim, Shape, Size, assume_nonnegative, product, same_shape
 from lamella.core.dtypes import INTEGERS, ITEMSIZE, is_float
 from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.operand import Operand
 from lamella.core.ops.arithmetic import floor, where
-from lamella.core.ops.creation import arange, eye
+from lamella.core.ops.creation import arange, eye, ones
 from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_shape, as_size, expand_dims, moveaxis, ravel, reshape
 from lamella.core.tensor import Tensor
 
@@ -27,6 +28,15 @@ def check_range(values: Tensor, count: Size, who: str, fix: str, wrap: bool = Fa
         valid &= values == floor(values)
     span = f"from {low} to {count - 1}" if isinstance(count, int) else "within the axis"
     p.check(valid, values, lambda value: OutOfRangeError(f"{who} {value}, but expected a whole number {span}.\n{fix}"))
+
+
+def check_positive(who: object, name: str, value: Any) -> None:
+    require(hasattr(value, "__index__") and value > 0, who, name, value, "a positive integer")
+
+
+def assume_same(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal. Symbols are taken to be, and checked before each run, so neither gets fixed."""
+    return assume_nonnegative(a - b) and assume_nonnegative(b - a)
 
 
 def as_indices(indices: TensorLike, who: str) -> Tensor:
@@ -252,11 +262,35 @@ def triu(x: TensorLike, k: int = 0) -> Tensor:
 def repeat(x: TensorLike, repeats: Any, axis: int | None = None) -> Tensor:
     """Each element `repeats` times over along `axis`. Give one count, or one for each element."""
     x = ravel(as_tensor(x)) if axis is None else as_tensor(x)
-    axis, counts = as_axis(axis or 0, x.ndim), as_shape(repeats)
+    axis = as_axis(axis or 0, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    valid = all(map(assume_nonnegative, counts)) and (len(counts) == 1 or same(len(counts), size))
-    require(valid, "repeat", "repeats", repeats, f"one count or {size}, and none negative")
-    if len(counts) != 1:
-        return gather(x, as_tensor(np.repeat(np.arange(len(counts)), list(map(int, counts))), "int32"), axis)
-    copies = p.Broadcast((*before, size, counts[0], *after))(expand_dims(x, axis + 1))
-    return p.Reshape((*before, size * counts[0], *after))(copies)
+    if not isinstance(repeats, int | Dim):
+        counts = as_tensor(repeats)
+        one = counts.shape in ((), (1,))
+        valid = one or (counts.ndim == 1 and assume_same(counts.shape[0], size))
+        require(valid, "repeat", "repeats.shape", counts.shape, f"one count or {size}")
+        if not one or counts.array is None or counts.dtype not in INTEGERS:
+            sources, _ = core.ops.runs("repeat", "count", p.Broadcast((size,))(counts))
+            return x if size == 0 else gather(x, sources, axis)
+        repeats = int(counts.item())
+    require(assume_nonnegative(repeats), "repeat", "repeats", repeats, "at least 0")
+    copies = p.Broadcast((*before, size, repeats, *after))(expand_dims(x, axis + 1))
+    return p.Reshape((*before, size * repeats, *after))(copies)
+
+
+@deferrable
+def invert_permutation(x: TensorLike) -> Tensor:
+    """The `y` with `y[x[i]] = i`, along the last axis.
+
+    >>> invert_permutation([3, 4, 0, 2, 1]).numpy()
+    array([2, 4, 3, 0, 1], dtype=int32)
+    """
+    who, fix, x = "invert_permutation", "Pass each position once.", as_tensor(x)
+    require(x.ndim, who, "x.shape", x.shape, "at least one axis")
+    if product(x.shape) == 0:
+        return p.cast(x, "int32")
+    x, place = as_indices(x, who), p.ScatterAdd(x.ndim - 1, x.shape)
+    check_range(x, x.shape[-1], f"{who} got the index", fix)
+    once = p.Gather(x.ndim - 1)(place(ones(x.shape, "int32"), x), x) == 1
+    p.check(once, x, lambda index: ValueError(f"{who} got {index} more than once, but expected a permutation.\n{fix}"))
+    return place(p.Broadcast(x.shape)(arange(x.shape[-1], dtype=x.dtype)), x)

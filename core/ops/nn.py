@@ -5,7 +5,7 @@ from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
-from lamella.core.dims import Dim, static
+from lamella.core.dims import Dim, product, static
 from lamella.core.dtypes import standardize_dtype
 from lamella.core.errors import ShapeError, require
 from lamella.core.graph.symbolic import deferrable
@@ -145,3 +145,15 @@ def maxout(x: TensorLike, num_units: int | None = None, axis: int = -1, group_si
         )
     groups = (size // divisor, divisor) if num_units is None else (divisor, size // divisor)
     return reductions.max(reshape(x, (*x.shape[:position], *groups, *x.shape[position + 1 :])), position + 1)
+
+
+@deferrable
+def flatten_outer_dims(x: TensorLike) -> Tensor:
+    """The matrix with a row for each vector along the last axis.
+
+    >>> flatten_outer_dims([[[1, 2]], [[3, 4]]]).shape
+    (2, 2)
+    """
+    x = as_tensor(x)
+    require(x.ndim, "flatten_outer_dims", "x.shape", x.shape, "at least one axis")
+    return p.Reshape((product(x.shape[:-1]), x.shape[-1]))(x)

@@ -1,4 +1,4 @@
-"""Results whose size depends on data: nonzero elements, and the windows that start at each frame of a batch."""
+"""Results whose size depends on data: nonzero elements, runs of given lengths, and the windows of a batch."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.dims import product
 from lamella.core.dtypes import INTEGERS
-from lamella.core.errors import ShapeError, Untraceable, require
+from lamella.core.errors import DTypeError, ShapeError, Untraceable
 from lamella.core.graph.graph import Graph
 from lamella.core.graph.rewrites import simplify
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import minimum
 from lamella.core.ops.creation import arange
-from lamella.core.ops.indexing import gather, pad
-from lamella.core.ops.reductions import cumsum
+from lamella.core.ops.indexing import assume_same, check_positive, gather, pad
+from lamella.core.ops.reductions import cumsum, widened
 from lamella.core.ops.shapes import stack
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
@@ -43,8 +43,46 @@ def coordinates(x: Tensor) -> tuple[Tensor, ...]:
     return tuple(flat // product(x.shape[axis + 1 :]) % size for axis, size in enumerate(x.shape))
 
 
+@deferrable
+def edge_indices(adjacency: TensorLike) -> tuple[Tensor, ...]:
+    """The senders (rows) and the receivers (columns) of the nonzero elements of a square matrix, row by row.
+
+    >>> [x.numpy().tolist() for x in edge_indices([[0, 1, 1], [0, 0, 1], [1, 0, 0]])]
+    [[0, 0, 1, 2], [1, 2, 2, 0]]
+    """
+    x = as_tensor(adjacency)
+    if x.ndim != 2 or not assume_same(*x.shape):
+        raise ShapeError(f"edge_indices got shape {x.shape}, but expected a square matrix.")
+    return coordinates(x)
+
+
+def runs(who: str, name: str, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For runs of these lengths, end to end: the run of each element; and where each begins, then their total."""
+    if lengths.dtype not in INTEGERS and lengths.shape != (0,):
+        raise DTypeError(f"{who} got {name}s of dtype {lengths.dtype}, but expected integers.\nCast them to int32.")
+    valid = (lengths >= 0) & (lengths <= 2**31 - 1)
+    p.check(valid, lengths, lambda n: ValueError(f"{who} got the {name} {n}, but expected at least 0, within int32."))
+    lengths = p.only(valid, p.cast(lengths, "int32"))
+    return _positions(lengths), pad(cumsum(lengths), [(1, 0)])
+
+
+@deferrable
+def ragged_range(starts: TensorLike, lengths: TensorLike) -> Tensor:
+    """`start, start + 1, ...` for each start, as many as its length, end to end.
+
+    >>> ragged_range([2, 10], [3, 2]).numpy()
+    array([ 2,  3,  4, 10, 11], dtype=int32)
+    """
+    first, counts = widened(as_tensor(starts)), as_tensor(lengths)
+    if first.ndim != 1 or counts.ndim != 1 or not assume_same(first.shape[0], counts.shape[0]):
+        raise ShapeError(f"ragged_range got shapes {first.shape} and {counts.shape}, but expected (N,) and (N,).")
+    owners, bounds = runs("ragged_range", "length", counts)
+    offsets = p.cast(arange(owners.shape[0]) - gather(bounds, owners, 0), first.dtype)
+    return first if first.shape[0] == 0 else p.ADD(gather(first, owners, 0), offsets)
+
+
 def check_window(who: object, window: Any) -> None:
-    require(hasattr(window, "__index__") and window > 0, who, "window", window, "a positive integer")
+    check_positive(who, "window", window)
 
 
 def _windows(who: str, sizes: TensorLike, window: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -53,10 +91,7 @@ def _windows(who: str, sizes: TensorLike, window: int) -> tuple[Tensor, Tensor, 
     given = as_tensor(sizes)
     if given.ndim != 1 or given.dtype not in INTEGERS:
         raise ShapeError(f"{who} got {given.dtype} sizes of shape {given.shape}, but expected one integer a sequence.")
-    p.check(given >= 0, given, lambda size: ValueError(f"{who} got the size {size}, but expected at least 0."))
-    lengths = p.RELU(p.cast(given, "int32"))
-    owners = _positions(lengths)
-    bounds = pad(cumsum(lengths), [(1, 0)])  # the first row of each sequence, then the number of rows
+    owners, bounds = runs(who, "size", given)
     rows, first = arange(owners.shape[0]), gather(bounds, owners, 0)
     return owners, rows - first, minimum(rows + int(window), gather(bounds, owners + 1, 0)) - first
 

@@ -10,7 +10,7 @@ from lamella.core.dtypes import ITEMSIZE
 from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import exp, isfinite, log, sqrt, square, stop_gradient, where
-from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_size, expand_dims, ravel, reshape
+from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_size, concatenate, expand_dims, ravel, reshape
 from lamella.core.tensor import Tensor
 
 
@@ -23,19 +23,20 @@ def _reduce(combine: p.Elementwise, x: Tensor, axis: Axes, keepdims: bool, initi
     return expand_dims(result, axes) if keepdims else result
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
+    """Narrow integers and truths as int32, in which they can be added up."""
     return p.cast(x, "int32") if ITEMSIZE[x.dtype] < 4 else x
 
 
 @deferrable
 def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum over the given axes, or over all. With `keepdims`, they remain with size 1."""
-    return _reduce(p.ADD, _widened(as_tensor(x)), axis, keepdims)
+    return _reduce(p.ADD, widened(as_tensor(x)), axis, keepdims)
 
 
 @deferrable
 def prod(x: TensorLike, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
-    return as_tensor(_reduce(p.MULTIPLY, _widened(as_tensor(x, dtype)), axis, keepdims), dtype)
+    return as_tensor(_reduce(p.MULTIPLY, widened(as_tensor(x, dtype)), axis, keepdims), dtype)
 
 
 @deferrable
@@ -119,7 +120,7 @@ def _along(x: TensorLike, axis: int | None) -> tuple[Tensor, int]:
 @deferrable
 def cumsum(x: TensorLike, axis: int | None = None, dtype: str | None = None) -> Tensor:
     x, axis = _along(x, axis)
-    return p.CumulativeSum(axis)(as_tensor(x, dtype) if dtype else _widened(x))
+    return p.CumulativeSum(axis)(as_tensor(x, dtype) if dtype else widened(x))
 
 
 @deferrable
@@ -143,3 +144,25 @@ def top_k(x: TensorLike, k: Any, sorted: bool = True, is_stable: bool = True) ->
     require(assume_nonnegative(k) and assume_nonnegative(size - k), "top_k", "k", k, f"0 to {size}, the last size")
     indices = size - 1 - p.slice_axis(p.Argsort(axis)(x[..., ::-1])[..., ::-1], axis, 0, k)
     return p.Gather(axis)(x, indices), indices
+
+
+@deferrable
+def top_kth(x: TensorLike, k: Any, distinct: bool = False) -> Tensor:
+    """The `k`-th greatest value along the last axis, which stays with size 1. NaN is the greatest. No gradient.
+
+    With `distinct`, equal values count once, and the result is 0 where there are fewer than `k`.
+
+    >>> [top_kth([5, 3, 5, 1], 2, distinct).item() for distinct in (False, True)]
+    [5, 3]
+    """
+    (x, axis), k = _along(stop_gradient(x), -1), as_size(k)
+    size = x.shape[axis]
+    require(
+        assume_nonnegative(k - 1) and assume_nonnegative(size - k), "top_kth", "k", k, f"1 to {size}, the last size"
+    )
+    ordered = sort(x)[..., ::-1]
+    if not distinct:
+        return p.slice_axis(ordered, axis, k - 1, 1)
+    before, after = ordered[..., :-1], ordered[..., 1:]
+    new = concatenate([p.Broadcast((*x.shape[:-1], 1))(as_tensor(True)), (before != after) & (after == after)], -1)
+    return p.cast(sum(p.only(new & (cumsum(new, -1) == k), ordered), -1, keepdims=True), x.dtype)

@@ -1,10 +1,10 @@
 """Every op beside an independent reference. A new op is a new row."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
-from scipy import signal, special
+from scipy import signal, special, stats
 
 import lamella
 from lamella import ops
@@ -59,9 +59,9 @@ def depthwise_conv(x, kernel):
     return np.concatenate([conv(x[..., [c]], kernel[:, :, [c]]) for c in range(x.shape[-1])], -1)
 
 
-def pool(reduce, x, window, stride, pad=((0, 0), (0, 0))):
+def pool(combine, x, window, stride, pad=((0, 0), (0, 0))):
     x = np.pad(x, [(0, 0), *pad, (0, 0)], constant_values=np.nan)
-    return reduce(np.lib.stride_tricks.sliding_window_view(x, (window,) * 2, (1, 2))[:, ::stride, ::stride], (-2, -1))
+    return combine(np.lib.stride_tricks.sliding_window_view(x, (window,) * 2, (1, 2))[:, ::stride, ::stride], (-2, -1))
 
 
 def set_diag(x, diagonal):
@@ -117,6 +117,26 @@ def attention(q, k, v):
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     scores = np.where(np.tri(q.shape[2], k.shape[2]), q @ k.swapaxes(2, 3) / q.shape[3] ** 0.5, -np.inf)
     return (special.softmax(scores, -1) @ v).swapaxes(1, 2)
+
+
+def shifted_histogram(x, bins, shifts):
+    x = np.asarray(x, "float64")
+    edges, width = np.linspace(x.min(), x.max(), bins + 1), np.ptp(x) / bins
+    deltas = np.linspace(-width / 2, width / 2, shifts) if shifts > 1 else [0]
+    return sum(np.histogram(x, [-np.inf, *(edges[1:-1] + d), np.inf])[0] for d in deltas) / (x.size * shifts)
+
+
+def simplex_integral(c):
+    """Each monomial's integral is a Dirichlet distribution's normalizer."""
+    return sum(
+        c[a] / stats.dirichlet.pdf(at := [1 / (c.ndim + 1)] * (c.ndim + 1), [*np.add(a, 1), 1]) * at[0] ** sum(a)
+        for a in np.ndindex(c.shape)
+    )
+
+
+def clockwise(anchor, boxes):
+    centres = (boxes[:, 1] + boxes[:, 3]) + 1j * (boxes[:, 0] + boxes[:, 2])
+    return np.argsort(np.angle(complex(*anchor) / centres) % (2 * np.pi), kind="stable")
 
 
 @lamella.custom_gradient
@@ -350,10 +370,10 @@ CASES = {
     **{
         f"{name}-{args}": Case(
             lambda x, n=name, a=args: getattr(ops, n)(x, *a),
-            lambda x, r=reduce, a=args, p=pad: pool(r, x, *a[:2], p),
+            lambda x, r=combine, a=args, p=pad: pool(r, x, *a[:2], p),
             [(2, 5, 4, 3)],
         )
-        for name, reduce in [("max_pool", np.nanmax), ("average_pool", np.nanmean)]
+        for name, combine in [("max_pool", np.nanmax), ("average_pool", np.nanmean)]
         for args, pad in [((2, 2), [(0, 0), (0, 0)]), ((3, 2, "same"), [(1, 1), (0, 1)])]
     },
     "max_pool-int-first": Case(
@@ -388,4 +408,50 @@ CASES = {
         low=0,
         kind="int32",
     ),
+    **{
+        f"average_shifted_histogram-{args}": Case(
+            lambda x, a=args: ops.average_shifted_histogram(x, *a), lambda x, a=args: shifted_histogram(x, *a), [(23,)]
+        )
+        for args in [(5, 1), (7, 4)]
+    },
+    "top_kth": Case(lambda x: ops.top_kth(x, 2), lambda x: np.sort(x)[:, -2:-1], kind="int8"),
+    "top_kth-distinct": Case(
+        lambda x: ops.top_kth(x, 6, True), lambda x: np.array([np.unique(r)[-6:-5] for r in x]), [(3, 20)], kind="int32"
+    ),
+    "matmul_chain": Case(ops.matmul_chain, partial(reduce, np.matmul), [(4, 2, 3, 3)]),
+    "simplex_integral": Case(ops.simplex_integral, simplex_integral, [(3, 2, 4)]),
+    "gini_impurity": Case(
+        lambda n: ops.gini_impurity(n, 0.5),
+        lambda n: 1 - np.sum(((n + 0.5) / (n + 0.5).sum(1, keepdims=True)) ** 2, 1),
+        low=0,
+        kind="int32",
+    ),
+    "variance_impurity": Case(
+        lambda y: ops.variance_impurity(ops.full(y.shape[:1], 5), ops.sum(y, 1), ops.sum(y * y, 1)),
+        lambda y: y.var(1).sum(1),
+        [(3, 5, 2)],
+        kind="int32",
+    ),
+    "average_impurity": Case(lambda x: ops.average_impurity(x, x > 0), lambda x: x[x > 0].mean(), kind="int32"),
+    "reorder_indices_by_phi": Case(
+        lambda boxes, anchor: ops.reorder_indices_by_phi(anchor, boxes),
+        lambda boxes, anchor: clockwise(anchor, boxes),
+        [(30, 4), (2,)],
+    ),
+    "repeat-moving": Case(lambda x: ops.repeat(x, traced(x, [2, 0, 3]), 0), lambda x: x.repeat([2, 0, 3], 0)),
+    "repeat-moving-one": Case(lambda x: ops.repeat(x, traced(x, 2), 1), lambda x: x.repeat(2, 1)),
+    "ragged_range": Case(
+        lambda x: ops.ragged_range(x, traced(x, [2, 0, 3])), lambda x: x[[0, 0, 2, 2, 2]] + [0, 1, 0, 1, 2], [(3,)]
+    ),
+    **{
+        f"map_reduce_sum-{method}": Case(
+            lambda x, w, m=method: ops.map_reduce_sum(lambda row: ops.tanh(row @ w), x, m),
+            lambda x, w: np.tanh(x @ w).sum(0),
+            [(4, 3), (3, 2)],
+        )
+        for method in ("fold", "map", "vmap", "unstack")
+    },
+    "edge_indices": Case(ops.edge_indices, np.nonzero, [(6, 6)], kind="bool"),
+    "invert_permutation": Case(lambda x: ops.invert_permutation(ops.argsort(x)), lambda x: x.argsort().argsort()),
+    "flatten_outer_dims": Case(ops.flatten_outer_dims, lambda x: x.reshape(6, 4), [(2, 3, 4)]),
 }
