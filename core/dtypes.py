@@ -7,12 +7,14 @@ import numpy as np
 from lamella.core.errors import DTypeError
 
 FLOATS = ("float32", "float64")
+COMPLEX = {"complex64": "float32", "complex128": "float64"}
+"""With the type of their parts."""
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-ITEMSIZE = {name: np.dtype(name).itemsize for name in (*FLOATS, *INTEGERS, "bool")}
+ITEMSIZE = {name: np.dtype(name).itemsize for name in (*FLOATS, *COMPLEX, *INTEGERS, "bool")}
 
 NAMES: dict[Any, str] = {
     **{key: name for name in ITEMSIZE for key in (name, np.dtype(name), np.dtype(name).type)},
-    **{bool: "bool", int: "int32", float: "float32", "int": "int32", "float": "float32"},
+    **{bool: "bool", int: "int32", float: "float32", complex: "complex64", "int": "int32", "float": "float32"},
 }
 _floatx = "float32"
 
@@ -51,12 +53,17 @@ def is_float(dtype: str) -> bool:
     return dtype in FLOATS
 
 
+def is_inexact(dtype: str) -> bool:
+    """Whether it is a float or a complex type: one that has gradients."""
+    return dtype in FLOATS or dtype in COMPLEX
+
+
 def promote(a: str, b: str) -> str:
     """The type of a result. Unlike in NumPy, an integer never widens a float."""
     if a == b:
         return a
-    if is_float(a) != is_float(b):
-        return a if is_float(a) else b
+    if is_inexact(a) != is_inexact(b):
+        return a if is_inexact(a) else b
     return NAMES[np.promote_types(a, b)]
 
 

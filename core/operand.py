@@ -44,6 +44,7 @@ class Operand:
     __invert__ = _operator("bitwise_invert")
     __getitem__ = _operator("get_item")
     astype = _operator("cast")
+    real, imag = property(_operator("real")), property(_operator("imag"))
 
     def __eq__(self, other: object) -> Any:
         return NotImplemented if other is None or isinstance(other, str) else core.ops.equal(self, other)
@@ -92,6 +93,9 @@ class Concrete(Operand):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __index__(self) -> int:
         return int(self.numpy().__index__())

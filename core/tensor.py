@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from lamella.core.device import Array, ArrayModule, array_module, to_device, to_host
 from lamella.core.dims import Dim, Shape, assume_nonnegative, resolve, symbols
-from lamella.core.dtypes import standardize_dtype
+from lamella.core.dtypes import COMPLEX, standardize_dtype
 from lamella.core.errors import NeedsValue
 from lamella.core.operand import Concrete
 from lamella.core.state import current
@@ -71,6 +71,9 @@ Grads: TypeAlias = Sequence[Tensor | Callable[[], Tensor] | None]
 class Op:
     """A primitive. Its fields are its static arguments; calling it on tensors applies it."""
 
+    takes_complex: ClassVar[bool] = False
+    """Whether it may touch complex values itself. Otherwise it is applied to their parts, or refuses them."""
+
     def infer(self, *inputs: Any) -> Spec:
         """The result's shape and dtype. Raises if the inputs do not fit."""
         raise NotImplementedError
@@ -84,9 +87,16 @@ class Op:
         return [None] * len(inputs)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
+        known = True
+        for x in inputs:
+            if x.dtype in COMPLEX and not self.takes_complex:
+                return self._by_parts(inputs)
+            known = known and x.array is not None
         shape, dtype = self.infer(*inputs)
+        if dtype in COMPLEX and not self.takes_complex:
+            return self._by_parts(inputs)
         tracing = current.trace is not None
-        if all(x.array is not None for x in inputs) and not (tracing and self._is_symbolic()):
+        if known and not (tracing and self._is_symbolic()):
             array = self.run(*(x.array for x in inputs))
         elif tracing:
             array = None
@@ -95,6 +105,11 @@ class Op:
         else:
             raise NeedsValue("A traced tensor was kept after its trace. Return it, or assign it to a Variable.")
         return Tensor(shape, dtype, array, self, inputs) if tracing or current.tapes else Tensor(shape, dtype, array)
+
+    def _by_parts(self, inputs: Sequence[Tensor]) -> Tensor:
+        from lamella.core.primitives.complex import by_parts  # it is written in primitives
+
+        return by_parts(self, *inputs)
 
     def run(self, *arrays: Array) -> Array:
         xp = array_module(current.device)

@@ -10,6 +10,7 @@ from lamella.core.compiler.fusion import is_native
 from lamella.core.compiler.job import Executable, Frame, Job, Sizes, joined, one_step
 from lamella.core.device import Array, contiguous
 from lamella.core.dims import product, resolve
+from lamella.core.dtypes import COMPLEX
 from lamella.core.errors import NeedsRoom
 from lamella.core.graph.graph import Graph, is_constant
 from lamella.core.graph.rewrites import simplify
@@ -51,17 +52,19 @@ class Segmented:
         last = max(levels.values())
         last += _is_evaluated(last)
 
+        # No kernel touches a complex value, so such a result is given as NumPy joined it.
+        final = [x for x in job.results if x.dtype not in COMPLEX] + graph.outputs[len(job.results) :]
         needs: dict[int, dict[Tensor, None]] = defaultdict(dict)
-        for level, read in [*((level, node.inputs) for node, level in levels.items()), (last, graph.outputs)]:
+        for level, read in [*((level, node.inputs) for node, level in levels.items()), (last, final)]:
             needs[level] |= dict.fromkeys(x for x in read if levels.get(x, -1) < level and not is_constant(x))
-        crossing = {x for read in needs.values() for x in read}
+        crossing = {x for read in [*needs.values(), job.results] for x in read}
 
         self.segments: list[tuple[Job, Executable | None]] = []
         state, roots = graph.inputs[job.arguments :], set(graph.checks)
         for level in sorted({*levels.values(), last}):
             own = [node for node in levels if levels[node] == level]
             arguments = [x for x in needs[level] if x not in set(state)]
-            outputs = graph.outputs if level == last else [x for x in own if x in crossing]
+            outputs = final if level == last else [x for x in own if x in crossing]
             updated = tuple(i - job.arguments + len(arguments) for i in job.updated if level == last)
             part = Job(Graph(arguments + state, outputs, [x for x in own if x in roots]), len(arguments), 0, updated)
             self.segments.append((part, None if _is_evaluated(level) else build(part, tuple(likely.items()))))
@@ -92,7 +95,7 @@ class Segmented:
                 if not passed:
                     return None
                 values |= dict(zip(part.results, results, strict=True))
-            return [result[None] for result in results]
+            return [values[x][None] for x in self.job.results]
 
         def run(
             arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int, commit: bool

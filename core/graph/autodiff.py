@@ -10,7 +10,7 @@ from lamella.core import primitives as p
 from lamella.core import tree
 from lamella.core.convert import as_tensor
 from lamella.core.dims import same_shape
-from lamella.core.dtypes import is_float
+from lamella.core.dtypes import COMPLEX, is_inexact
 from lamella.core.errors import DTypeError, ShapeError, Untraceable, require
 from lamella.core.graph.backward import backward, filled
 from lamella.core.state import current, using
@@ -20,6 +20,15 @@ from lamella.core.variable import Variable
 
 def _owner(node: Tensor) -> Tensor | Variable:
     return node.op.variable if isinstance(node.op, p.Read) else node
+
+
+def _check_real(*results: Tensor) -> None:
+    for y in results:
+        if y.dtype in COMPLEX:
+            raise DTypeError(
+                f"A gradient was asked of a {y.dtype} result, but expected a real one.\n"
+                "Take `ops.real`, `ops.abs` or `ops.view_as_real` of it first."
+            )
 
 
 class GradientTape:
@@ -59,13 +68,15 @@ class GradientTape:
         """The gradient of the sum of `target`, shaped like `sources`, with None for one it does not depend on."""
         self.watch(sources)
         results = [as_tensor(y) for y in tree.flatten(target)]
+        if output_gradients is None:
+            _check_real(*results)
         seeds = [filled(1, y) for y in results] if output_gradients is None else tree.flatten(output_gradients)
         pairs = [(y, p.Broadcast(y.shape)(as_tensor(dy, y.dtype))) for y, dy in zip(results, seeds, strict=True)]
         wanted = set(tree.flatten(sources))
         if current.trace and (assigned := {x for x in wanted & current.trace.carried if not x.trainable}):
             raise Untraceable(f"it takes a gradient for {assigned.pop().path!r}, which a loop assigns")
         found = backward(
-            [(y, dy) for y, dy in pairs if is_float(y.dtype)],
+            [(y, dy) for y, dy in pairs if is_inexact(y.dtype)],
             lambda node: node in wanted or (_owner(node) in wanted and self._recorded(node)),
             self._recorded,
         )
@@ -86,7 +97,7 @@ def recorded(who: str, function: Callable[..., Any], argnums: int | Sequence[int
 
     def source(x: Any) -> Any:
         x = x if isinstance(x, Variable) else p.Alias()(as_tensor(x))
-        if not is_float(x.dtype):
+        if not is_inexact(x.dtype):
             raise DTypeError(
                 f"{who} got an argument of dtype {x.dtype}, but expected floats.\nWrite 2.0 for 2, or cast."
             )
@@ -100,6 +111,7 @@ def recorded(who: str, function: Callable[..., Any], argnums: int | Sequence[int
 
 
 def gradient_or_zeros(tape: GradientTape, y: Tensor, sources: Any, upstream: Tensor | None = None) -> Any:
+    _check_real(y)
     found = tape.gradient(y, sources, upstream)
     return tree.map_structure(lambda x, dx: filled(0, x) if dx is None else dx, sources, found)
 
@@ -145,40 +157,66 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
     """Decorates a function that returns `(y, rule)`, so that `rule` gives its gradient.
 
     The rule is `rule(upstream)` or `rule(*args, upstream=None)`, and returns one gradient for each
-    argument. If it takes `variables`, it gets the trainable variables that the function read, and
-    returns `(argument gradients, variable gradients)`.
+    argument. If it takes `variables`, it gets the trainable variables that the function read, oldest
+    first, and returns `(argument gradients, variable gradients)`. Keyword arguments, and tensors that
+    the function closes over, are constants.
     """
+    name = getattr(function, "__name__", "a function")
 
     @functools.wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> Tensor:
         inputs = [as_tensor(x) for x in args]
         start = next(clock)
         with using(tapes=current.tapes + 1):
-            result, rule = function(*inputs, **kwargs)
-            y = as_tensor(result)
-        inside = tree.topological([y], lambda node: node.inputs if node.born > start else ())
-        owners = dict.fromkeys(_owner(node) for node in inside if node.born > start)
-        variables = [owner for owner in owners if isinstance(owner, Variable) and owner.trainable]
-        parameters = inspect.signature(rule).parameters
+            match function(*inputs, **kwargs):
+                case [result, rule] if callable(rule) and (tree.is_numbers(result) or not _are_many(result)):
+                    y = as_tensor(result)
+                case _:
+                    raise ValueError(f"custom_gradient expected {name} to return (one tensor, its gradient rule).")
+        variables, parameters = _variables_read(y, inputs, start), inspect.signature(rule).parameters
         if variables and "variables" not in parameters:
             raise TypeError(
-                f"{function.__name__} reads the trainable variable {variables[0].path!r}, so its gradient rule "
+                f"{name} reads the trainable variable {variables[0].path!r}, so its gradient rule "
                 "must take `variables` and return (argument gradients, variable gradients)."
             )
         sources = inputs + [variable.value for variable in variables]
 
         def apply_rule(upstream: dict[int, Tensor]) -> Grads:
-            dy = upstream[0]
             extra = {"variables": variables} if "variables" in parameters else {}
-            by_name = "upstream" in parameters and len(parameters) > 1 + len(extra)
-            given = rule(*inputs, upstream=dy, **extra) if by_name else rule(dy, **extra)
-            parts = given if extra else [given]
-            flat = [dx for part in parts for dx in (part if isinstance(part, list | tuple) else [part])]
-            return checked_gradients(function.__name__, flat, sources)
+            if "upstream" in parameters:
+                given = rule(*inputs if next(iter(parameters)) != "upstream" else (), upstream=upstream[0], **extra)
+            else:
+                given = rule(upstream[0], **extra)
+            if not extra:
+                return checked_gradients(name, _listed(given), inputs)
+            if len(parts := _listed(given)) != 2:
+                raise ValueError(
+                    f"The gradient rule of {name} gave {len(parts)} values, but expected "
+                    "(argument gradients, variable gradients), since it takes `variables`."
+                )
+            for_inputs = checked_gradients(name, _listed(parts[0]), inputs)
+            return [*for_inputs, *checked_gradients(f"{name}'s variables", _listed(parts[1]), sources[len(inputs) :])]
 
         return p.with_gradient(apply_rule, [y], sources)[0]
 
     return wrapped
+
+
+def _are_many(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if _are_many(value) else [value]
+
+
+def _variables_read(y: Tensor, inputs: list[Tensor], start: int) -> list[Variable]:
+    """The trainable ones that `y` came from since `start`, in an order that tracing does not change."""
+    inside = tree.topological([y], lambda node: node.inputs if node.born > start else ())
+    read = {_owner(node) for node in inside if node.born > start}
+    closed_over = set(inside) - set(inputs)
+    read |= {variable for variable, value in (current.stand_ins or {}).items() if value in closed_over}
+    return sorted((x for x in read if isinstance(x, Variable) and x.trainable), key=lambda x: x._arrival)
 
 
 def checked_gradients(name: str, given: list[Any], sources: list[Tensor]) -> Grads:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lamella.core import primitives as p
-from lamella.core.dtypes import is_float
+from lamella.core.dtypes import is_inexact
 from lamella.core.tensor import Op, Tensor
 from lamella.core.tree import topological
 
@@ -27,7 +27,7 @@ def backward(
 
     def operands(node: Tensor) -> tuple[Tensor, ...]:
         blocked = node.op is None or type(node.op).gradient is Op.gradient or not follows(node)
-        return () if blocked else tuple(x for x in node.inputs if is_float(x.dtype))
+        return () if blocked else tuple(x for x in node.inputs if is_inexact(x.dtype))
 
     seeds = list(seeds)
     order = topological((result for result, _ in seeds), operands)
@@ -48,7 +48,7 @@ def backward(
             found[node] = dy
         if node.op and any(x in wanted for x in operands(node)):
             for x, dx in zip(node.inputs, node.op.gradient(dy, node, *node.inputs), strict=True):
-                if dx is not None and x in wanted and is_float(x.dtype):
+                if dx is not None and x in wanted and is_inexact(x.dtype):
                     _accumulate(pending, x, dx() if callable(dx) else dx)
     return found
 

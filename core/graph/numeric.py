@@ -7,9 +7,11 @@ import numpy as np
 
 from lamella.core import ops, tree
 from lamella.core.convert import as_tensor
-from lamella.core.dtypes import is_float
-from lamella.core.errors import DTypeError
+from lamella.core.dtypes import COMPLEX, is_float
+from lamella.core.errors import DTypeError, require
 from lamella.core.graph.autodiff import GradientTape
+from lamella.core.ops.complex import view_as_complex, view_as_real
+from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 
 
@@ -24,36 +26,47 @@ def check_gradients(
     """Compares the gradients of `fn(*inputs)` with central differences in float64.
 
     The result is first projected onto a fixed random direction. Raises `AssertionError`, naming the
-    worst entry. An absent gradient counts as zero.
+    worst entry. An absent gradient counts as zero. A complex input is checked as real pairs.
 
     >>> check_gradients(ops.tanh, [[0.5, -1.0]])
     """
+    require(eps > 0, "check_gradients", "eps", eps, "a positive number")
     for variable in variables:
         if variable.dtype != "float64":
             raise DTypeError(
                 f"check_gradients got the {variable.dtype} variable {variable.path!r}, but expected float64.\n"
                 "Create it, or its layer, with dtype='float64'."
             )
-    arguments = [Variable(x, dtype="float64") if is_float(as_tensor(x).dtype) else as_tensor(x) for x in inputs]
-    sources = {f"input {i}": x for i, x in enumerate(arguments) if isinstance(x, Variable)}
+    arguments = list(map(_movable, inputs))
+    sources = {f"input {i}": x for i, (x, _) in enumerate(arguments) if isinstance(x, Variable)}
     sources |= {f"variable {i} ({variable.path})": variable for i, variable in enumerate(variables)}
 
     def projection() -> Any:
         directions = np.random.default_rng(0)
-        results = map(as_tensor, tree.flatten(fn(*map(as_tensor, arguments))))
-        return sum(ops.sum(ops.cast(y, "float64") * directions.standard_normal(np.shape(y))) for y in results)
+        results = map(as_tensor, tree.flatten(fn(*(read(x) for x, read in arguments))))
+        reals = (ops.cast(view_as_real(y) if y.dtype in COMPLEX else y, "float64") for y in results)
+        return sum(ops.sum(y * directions.standard_normal(y.shape)) for y in reals)
 
     with GradientTape() as tape:
         total = projection()
+    worst, message = 0.0, ""
     for name, gradient in tape.gradient(total, sources).items():
         numeric = _differences(projection, sources[name], eps)
         analytic = np.zeros_like(numeric) if gradient is None else gradient.numpy()
         excess = np.nan_to_num(abs(analytic - numeric) - atol - rtol * abs(numeric), nan=np.inf)
-        if (excess > 0).any():
-            worst = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
-            raise AssertionError(
-                f"The gradient of {name} at {worst} is {analytic[worst]}, but differences give {numeric[worst]}."
-            )
+        if (excess > worst).any():
+            worst, at = excess.max(), tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+            message = f"The gradient of {name} at {at} is {analytic[at]}, but differences give {numeric[at]}."
+    if message:
+        raise AssertionError(message)
+
+
+def _movable(x: Any) -> tuple[Variable | Tensor, Callable[[Any], Tensor]]:
+    """An input as a float64 variable, if it has a gradient, and the way to read it back."""
+    dtype = as_tensor(x).dtype
+    if dtype in COMPLEX:
+        return Variable(view_as_real(as_tensor(x, "complex128")), dtype="float64"), view_as_complex
+    return Variable(x, dtype="float64") if is_float(dtype) else as_tensor(x), as_tensor
 
 
 def _differences(function: Callable[[], Any], variable: Variable, eps: float) -> Any:

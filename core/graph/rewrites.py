@@ -9,6 +9,7 @@ from lamella.core import primitives as p
 from lamella.core.device import to_host
 from lamella.core.dims import product, symbols
 from lamella.core.graph.graph import Graph, is_constant, placeholder
+from lamella.core.graph.splitting import has_complex, rejoined, split
 from lamella.core.graph.trace import Trace
 from lamella.core.state import using
 from lamella.core.tensor import Tensor
@@ -124,6 +125,13 @@ RULES: list[Callable[[Tensor], Tensor | None]] = [
 
 def simplify(graph: Graph, fired: Counter[str] | None = None) -> Graph:
     """An equal graph, with fresh inputs, to which no rule applies. `fired` counts the rules used."""
+    with using(trace=Trace(), device="cpu"):
+        if has_complex(graph):
+            return rejoined(_simplified(split(graph), fired), graph.outputs)
+        return _simplified(graph, fired)
+
+
+def _simplified(graph: Graph, fired: Counter[str] | None) -> Graph:
     inputs = [placeholder(x) for x in graph.inputs]
     new = dict(zip(graph.inputs + inputs, inputs + inputs, strict=True))
     known: dict[Hashable, Tensor] = {}
@@ -156,5 +164,4 @@ def simplify(graph: Graph, fired: Counter[str] | None = None) -> Graph:
                 return visit(better)
         return node
 
-    with using(trace=Trace(), device="cpu"):
-        return Graph(inputs, [visit(x) for x in graph.outputs], [visit(x) for x in graph.checks])
+    return Graph(inputs, [visit(x) for x in graph.outputs], [visit(x) for x in graph.checks])

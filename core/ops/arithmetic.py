@@ -7,8 +7,8 @@ import numpy as np
 
 from lamella import core
 from lamella.core import primitives as p
-from lamella.core.convert import TensorLike, as_tensor, floating, promoted
-from lamella.core.dtypes import is_float
+from lamella.core.convert import TensorLike, as_tensor, promoted
+from lamella.core.dtypes import floatx, is_inexact
 from lamella.core.errors import ArgumentError
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.tensor import Tensor
@@ -36,6 +36,11 @@ def _lift(
 
 def _numbers(*operands: TensorLike) -> list[Tensor]:
     return [p.cast(x, "int32") if x.dtype == "bool" else x for x in promoted(*operands)]
+
+
+def inexact(*operands: TensorLike) -> list[Tensor]:
+    """The operands as tensors of one float or complex type."""
+    return [x if is_inexact(x.dtype) else p.cast(x, floatx()) for x in promoted(*operands)]
 
 
 def _truths(*operands: TensorLike) -> list[Tensor]:
@@ -75,8 +80,8 @@ def stop_gradient(variable: TensorLike) -> Tensor:
 add = _lift("add", _or_logically(p.ADD, p.OR), arity=2)
 multiply = _lift("multiply", _or_logically(p.MULTIPLY, p.AND), arity=2)
 subtract = _lift("subtract", p.SUBTRACT, arity=2)
-divide = true_divide = _lift("divide", p.DIVIDE, floating, 2)
-divide_no_nan = _lift("divide_no_nan", lambda a, b: p.only(b != 0, a / where(b == 0, 1, b)), floating, 2)
+divide = true_divide = _lift("divide", p.DIVIDE, inexact, 2)
+divide_no_nan = _lift("divide_no_nan", lambda a, b: p.only(b != 0, a / where(b == 0, 1, b)), inexact, 2)
 floor_divide = _lift("floor_divide", p.FLOOR_DIVIDE, _numbers, 2)
 mod = _lift("mod", p.MOD, _numbers, 2)
 maximum = _lift("maximum", p.MAXIMUM, arity=2)
@@ -86,23 +91,23 @@ negative = _lift("negative", p.NEGATIVE)
 absolute = abs = _lift("absolute", p.ABSOLUTE, _numbers)
 sign = _lift("sign", lambda x: where(x != x, stop_gradient(x), cast(x > 0, x.dtype) - cast(x < 0, x.dtype)), _numbers)
 square = _lift("square", lambda x: x * x, _numbers)
-floor = _lift("floor", p.FLOOR, floating)
-ceil = _lift("ceil", lambda x: -p.FLOOR(-x), floating)
-reciprocal = _lift("reciprocal", lambda x: 1 / x, floating)
-sqrt = _lift("sqrt", p.SQRT, floating)
-rsqrt = _lift("rsqrt", lambda x: 1 / p.SQRT(x), floating)
-exp = _lift("exp", p.EXP, floating)
-expm1 = _lift("expm1", p.EXPM1, floating)
-log = _lift("log", p.LOG, floating)
-log1p = _lift("log1p", p.LOG1P, floating)
-tanh = _lift("tanh", p.TANH, floating)
-erf = _lift("erf", p.ERF, floating)
-sin = _lift("sin", p.SIN, floating)
-cos = _lift("cos", p.COS, floating)
-tan = _lift("tan", lambda x: p.SIN(x) / p.COS(x), floating)
-arcsin = _lift("arcsin", p.ARCSIN, floating)
-arccos = _lift("arccos", p.ARCCOS, floating)
-arctan = _lift("arctan", p.ARCTAN, floating)
+floor = _lift("floor", p.FLOOR, inexact)
+ceil = _lift("ceil", lambda x: -p.FLOOR(-x), inexact)
+reciprocal = _lift("reciprocal", lambda x: 1 / x, inexact)
+sqrt = _lift("sqrt", p.SQRT, inexact)
+rsqrt = _lift("rsqrt", lambda x: 1 / p.SQRT(x), inexact)
+exp = _lift("exp", p.EXP, inexact)
+expm1 = _lift("expm1", p.EXPM1, inexact)
+log = _lift("log", p.LOG, inexact)
+log1p = _lift("log1p", p.LOG1P, inexact)
+tanh = _lift("tanh", p.TANH, inexact)
+erf = _lift("erf", p.ERF, inexact)
+sin = _lift("sin", p.SIN, inexact)
+cos = _lift("cos", p.COS, inexact)
+tan = _lift("tan", lambda x: p.SIN(x) / p.COS(x), inexact)
+arcsin = _lift("arcsin", p.ARCSIN, inexact)
+arccos = _lift("arccos", p.ARCCOS, inexact)
+arctan = _lift("arctan", p.ARCTAN, inexact)
 
 equal = _lift("equal", p.EQUAL, arity=2)
 not_equal = _lift("not_equal", lambda a, b: p.INVERT(p.EQUAL(a, b)), arity=2)
@@ -111,8 +116,8 @@ less_equal = _lift("less_equal", p.LESS_EQUAL, arity=2)
 greater = _lift("greater", lambda a, b: p.LESS(b, a), arity=2)
 greater_equal = _lift("greater_equal", lambda a, b: p.LESS_EQUAL(b, a), arity=2)
 isnan = _lift("isnan", lambda x: x != x)
-isinf = _lift("isinf", lambda x: p.ABSOLUTE(x) == np.inf, floating)
-isfinite = _lift("isfinite", lambda x: p.ABSOLUTE(x) < np.inf, floating)
+isinf = _lift("isinf", lambda x: p.ABSOLUTE(x) == np.inf, inexact)
+isfinite = _lift("isfinite", lambda x: p.ABSOLUTE(x) < np.inf, inexact)
 
 logical_and = _lift("logical_and", p.AND, _truths, 2)
 logical_or = _lift("logical_or", p.OR, _truths, 2)
@@ -137,7 +142,7 @@ def power(x1: TensorLike, x2: TensorLike) -> Tensor:
 def round(x: TensorLike, decimals: int = 0) -> Tensor:
     """Rounds to `decimals` places, halves to even."""
     tensor = as_tensor(x)
-    if decimals >= 0 and not is_float(tensor.dtype):
+    if decimals >= 0 and not is_inexact(tensor.dtype):
         return tensor
     return cast(p.RINT(tensor * 10.0**decimals) / 10.0**decimals, tensor.dtype)
 

@@ -8,7 +8,7 @@ from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.device import Array
 from lamella.core.dims import Dim, assume_nonnegative
-from lamella.core.dtypes import floatx, is_float, standardize_dtype
+from lamella.core.dtypes import floatx, is_inexact, standardize_dtype
 from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.operand import Concrete
@@ -102,7 +102,7 @@ def linspace(
     step = (last - first) / p.MAXIMUM(gaps, as_tensor(1, "float64"))
     counts = reshape(p.Iota(num, "float64")(), (num, *[1] * step.ndim))
     values = moveaxis(p.WHERE((counts == gaps) & (gaps > 0), last, first + counts * step), 0, axis)
-    values = p.cast(values if is_float(dtype) else p.FLOOR(values), dtype)
+    values = p.cast(values if is_inexact(dtype) else p.FLOOR(values), dtype)
     return (values, p.cast(p.WHERE(gaps > 0, step, as_tensor(np.nan, "float64")), natural)) if retstep else values
 
 

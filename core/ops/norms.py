@@ -5,11 +5,11 @@ from typing import Any
 
 from lamella.core import dtypes
 from lamella.core import primitives as p
-from lamella.core.convert import TensorLike, floating
+from lamella.core.convert import TensorLike
 from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops import reductions
-from lamella.core.ops.arithmetic import maximum, power, sqrt, where
+from lamella.core.ops.arithmetic import divide, inexact, maximum, power, sqrt, where
 from lamella.core.ops.shapes import Axes, as_axes, ravel, squeeze
 from lamella.core.tensor import Tensor
 
@@ -27,7 +27,8 @@ def _vector_norm(x: Tensor, order: float, axes: Axes) -> Tensor:
 @deferrable
 def norm(x: TensorLike, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The `ord`-norm of vectors along one axis, or of matrices along two. The gradient at 0 is 0."""
-    (x,) = floating(x)
+    (x,) = inexact(x)
+    x = abs(x) if x.dtype in dtypes.COMPLEX else x
     axes = as_axes(axis, x.ndim)
     if ord is None or (ord == "fro" and len(axes) == 2):
         result = _vector_norm(x, 2, axes)
@@ -45,7 +46,7 @@ def norm(x: TensorLike, ord: Any = None, axis: Axes = None, keepdims: bool = Fal
 def normalize(x: TensorLike, axis: Axes = -1, order: int = 2, epsilon: float | None = None) -> Tensor:
     """`x` over its norm along `axis`, or over `epsilon` where that is greater."""
     require(isinstance(order, int) and order >= 1, "normalize", "order", order, "a positive integer")
-    (x,) = floating(x)
+    (x,) = inexact(x)
     x = x if x.ndim else ravel(x)
     length = norm(x, None if order == 2 else order, axis, keepdims=True)
-    return p.DIVIDE(x, maximum(length, dtypes.epsilon() if epsilon is None else epsilon))
+    return divide(x, maximum(length, dtypes.epsilon() if epsilon is None else epsilon))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from lamella.core.device import Array, ArrayModule, to_host
 from lamella.core.state import current
@@ -11,6 +11,8 @@ from lamella.core.tensor import Grads, Op, Spec, Tensor
 
 class Marker(Op):
     """Gives its first operand back. The compiler drops it; unless overridden, it stops gradients."""
+
+    takes_complex: ClassVar[bool] = True
 
     def infer(self, x: Tensor, *others: Tensor) -> Spec:
         return x.spec
@@ -31,6 +33,7 @@ class Read(Marker):
     """A variable's value: gradients for the variable are collected here."""
 
     variable: Any = field(repr=False)
+    takes_complex: ClassVar[bool] = False
 
 
 class Saved(Marker):
@@ -46,6 +49,7 @@ class Several(Op):
         step: When a loop is evaluated, a faster way to run its body, which gives None if a check fails.
     """
 
+    takes_complex: ClassVar[bool] = True
     wanted: tuple[int, ...] = field(default=(), kw_only=True, repr=False)
     step: Callable[[list[Array], Mapping[str, int]], list[Array] | None] | None = field(
         default=None, kw_only=True, repr=False
@@ -66,6 +70,7 @@ class Several(Op):
 @dataclass(frozen=True)
 class Item(Op):
     index: int
+    takes_complex: ClassVar[bool] = True
 
     def infer(self, whole: Any) -> Spec:
         return Spec(*whole.op.result(self.index, *whole.inputs))
