@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import pairwise, product
 
 import numpy as np
 from scipy import signal, special, stats
@@ -29,6 +30,7 @@ class Case:
 PAIR = ((3, 1), (11,))
 INDICES = np.array([[2, 0], [-1, 2]], "int32")
 ALONG = np.array([[1, 1], [4, 0], [2, -1]], "int32")
+NEIGHBORS = np.array([[[-1, 1], [2, -1]], [[0, 2], [-1, -1]], [[1, -1], [-1, 0]]], "int32")
 
 
 def same_name(name, *args, shapes=((3, 5),), **kwargs):
@@ -137,6 +139,23 @@ def simplex_integral(c):
 def clockwise(anchor, boxes):
     centres = (boxes[:, 1] + boxes[:, 3]) + 1j * (boxes[:, 0] + boxes[:, 2])
     return np.argsort(np.angle(complex(*anchor) / centres) % (2 * np.pi), kind="stable")
+
+
+def over_all_paths(init, trans, obs):
+    paths = product(range(len(init)), repeat=len(obs))
+    return special.logsumexp(
+        [init[s[0]] + sum(trans[e] for e in pairwise(s)) + obs[range(len(s)), s].sum() for s in paths]
+    )
+
+
+def dereverberated(y, g):
+    return y - sum(tap.T @ np.pad(y, [(0, 0), (1 + k, 0)])[:, : y.shape[1]] for k, tap in enumerate(g))
+
+
+def blurred(v):
+    for pairs in NEIGHBORS.swapaxes(0, 1):
+        v = v + np.pad(v[pairs + 1].mean(1), [(1, 1), (0, 0)])
+    return v
 
 
 @lamella.custom_gradient
@@ -454,4 +473,18 @@ CASES = {
     "edge_indices": Case(ops.edge_indices, np.nonzero, [(6, 6)], kind="bool"),
     "invert_permutation": Case(lambda x: ops.invert_permutation(ops.argsort(x)), lambda x: x.argsort().argsort()),
     "flatten_outer_dims": Case(ops.flatten_outer_dims, lambda x: x.reshape(6, 4), [(2, 3, 4)]),
+    **{
+        name: Case(
+            lambda x, n=name: ops.view_as_real(getattr(ops, n)(ops.view_as_complex(x)) * (1 + 2j)),
+            lambda x, n=name: (getattr(np, n)(x @ [[1], [1j]]) * (1 + 2j)).view("float64"),
+            [(3, 2)],
+        )
+        for name in ("real", "imag", "conj", "conjugate")
+    },
+    "hmm_log_prob": Case(ops.hmm_log_prob, over_all_paths, [(3,), (3, 3), (4, 3)]),
+    "wpe_filter": Case(partial(ops.wpe_filter, delay=1), dereverberated, [(2, 6), (3, 2, 2)]),
+    "permutohedral_blur": Case(
+        lambda x: ops.permutohedral_blur(ops.pad(x, [(1, 1), (0, 0)]), NEIGHBORS),
+        lambda x: blurred(np.pad(x, [(1, 1), (0, 0)])),
+    ),
 }

@@ -121,7 +121,7 @@ def test_a_tensor_shares_nothing_with_arrays():
         (lambda x: ops.take(x, ops.argmax(x) * 0 + 5, 1), errors.OutOfRangeError, "index 5, but expected .* -5 to 4"),
         (lambda x: ops.take(x, x), errors.DTypeError, "expected integers"),
         (lambda x: x & x, errors.DTypeError, "bitwise_and got float32"),
-        (lambda x: ops.cast(x, "complex64"), errors.DTypeError, "complex64"),
+        (lambda x: ops.cast(x, "float8"), errors.DTypeError, "float8"),
         (lambda x: ops.scan(lambda c, r: (r, r), 0.0, x), errors.ShapeError, "carry"),
     ],
 )
