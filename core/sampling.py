@@ -4,7 +4,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core import primitives as p
-from lamella.core.convert import TensorLike, as_tensor
+from lamella.core.convert import TensorLike, floating
 from lamella.core.dims import assume_nonnegative
 from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
@@ -22,7 +22,7 @@ def from_cdf(cdf: TensorLike, n: Any, seed: Seed = None) -> Tensor:
     >>> from_cdf([0.0, 1.0, 1.0], 3).numpy()
     array([1, 1, 1], dtype=int32)
     """
-    table, n = ops.stop_gradient(as_tensor(cdf, "float64")), ops.as_size(n)
+    table, n = ops.stop_gradient(floating(cdf)[0]), ops.as_size(n)
     require(
         table.ndim and assume_nonnegative(table.shape[-1] - 1), "from_cdf", "cdf.shape", table.shape, "(..., K > 0)"
     )

@@ -475,7 +475,7 @@ CASES = {
     "flatten_outer_dims": Case(ops.flatten_outer_dims, lambda x: x.reshape(6, 4), [(2, 3, 4)]),
     **{
         name: Case(
-            lambda x, n=name: ops.view_as_real(getattr(ops, n)(ops.view_as_complex(x)) * (1 + 2j)),
+            lambda x, n=name: ops.view_as_real(getattr(ops, n)(ops.view_as_complex(x)) * ops.view_as_complex([1, 2])),
             lambda x, n=name: (getattr(np, n)(x @ [[1], [1j]]) * (1 + 2j)).view("float64"),
             [(3, 2)],
         )
