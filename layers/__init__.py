@@ -35,13 +35,16 @@ from lamella.layers.normalization import (
 )
 from lamella.layers.preprocessing import *
 from lamella.layers.recurrent import *
-from lamella.layers.reshaping import Flatten, Permute, RepeatVector, Reshape
+from lamella.layers.reshaping import Flatten, Permute, RepeatVector, Reshape, SplitLogits
 from lamella.layers.segments import SegmentInput, UnsegmentInput
+from lamella.layers.soft_tree import SoftDecisionTree
 from lamella.layers.spatial import *
+from lamella.layers.universal_transformer import UniversalTransformer
 from lamella.layers.warping import WarpRBF
 
 __all__ = ["Activation", "Dense", "Dropout", "Flatten", "Input", "InputLayer", "Layer", "Maxout", "Reshape"]
 __all__ += ["NeuralGPU", "NeuralGPUCell", "SegmentInput", "UnsegmentInput", "WarpRBF"]
+__all__ += ["SoftDecisionTree", "SplitLogits", "UniversalTransformer"]
 __all__ += ["BatchNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization", "UnitNormalization"]
 __all__ += ["AdditiveAttention", "Attention", "GroupQueryAttention", "GroupedQueryAttention", "MultiHeadAttention"]
 __all__ += ["EinsumDense", "Identity", "InputSpec", "Lambda", "Permute", "RepeatVector"]

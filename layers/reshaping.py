@@ -1,10 +1,12 @@
 """Layers that change the shape of each sample."""
 
+from itertools import accumulate
 from typing import Any
 
 from lamella.core import ops
-from lamella.core.dims import product
-from lamella.core.errors import require
+from lamella.core.convert import as_tensor
+from lamella.core.dims import product, same, static
+from lamella.core.errors import ShapeError, require
 from lamella.core.tensor import Tensor
 from lamella.layers.input_spec import InputSpec
 from lamella.layers.layer import Layer
@@ -68,3 +70,40 @@ class RepeatVector(Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         return ops.broadcast_to(inputs[:, None], (inputs.shape[0], self.n, inputs.shape[1]))
+
+
+class SplitLogits(Layer):
+    """Cuts the last axis of `(batch, ..., sum(sizes))` into consecutive slices, one for each head.
+
+    Args:
+        sizes: A list of widths, for a list of slices; or a dict of them, in order, for a dict. Each keeps the mask.
+
+    >>> SplitLogits({"verb": 2, "noun": 3})([[1, 2, 3, 4, 5]])["noun"].numpy()
+    array([[3, 4, 5]], dtype=int32)
+    """
+
+    sizes: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        named = isinstance(self.sizes, dict) and all(isinstance(name, str) for name in self.sizes)
+        widths = list(self.sizes.values()) if named else self.sizes
+        valid = isinstance(widths, list | tuple) and widths and all(hasattr(n, "__index__") and n > 0 for n in widths)
+        require(valid, self, "sizes", self.sizes, "positive integers, in a list or under names in a dict")
+        self._ends = tuple(accumulate(widths))
+
+    def _headed(self, parts: list[Any]) -> Any:
+        return dict(zip(self.sizes, parts, strict=True)) if isinstance(self.sizes, dict) else parts
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        if previous_mask is not None and as_tensor(previous_mask).ndim == inputs.ndim:
+            return self.call(as_tensor(previous_mask))
+        return self._headed([previous_mask] * len(self.sizes))
+
+    def call(self, inputs: Tensor) -> Any:
+        if not inputs.ndim or not same(inputs.shape[-1], self._ends[-1]):
+            raise ShapeError(
+                f"{self} got an input of shape {static(inputs.shape)}, but expected (..., {self._ends[-1]}), the sum "
+                f"of sizes={self.sizes}.\nChange the sizes, or the width of the layer before it."
+            )
+        return self._headed(ops.split(inputs, self._ends[:-1], axis=-1))

@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from lamella.core import ops, random
-from lamella.core.dims import Size, same, static
-from lamella.core.errors import ShapeError, require
+from lamella.core.dims import Size
+from lamella.core.errors import require
 from lamella.core.tensor import Tensor
 from lamella.layers.activations import ActivationLike
 from lamella.layers.constraints import ConstraintLike
@@ -16,6 +16,7 @@ from lamella.layers.initializers import InitializerLike
 from lamella.layers.layer import Layer
 from lamella.layers.recurrent.protocol import fitted_state, listed
 from lamella.layers.regularizers import RegularizerLike
+from lamella.layers.sizes import check_features, features_of, require_sizes
 
 Masks: TypeAlias = list[Tensor]
 """Dropout's factors for a product: none, one for all gates, or one for each."""
@@ -53,7 +54,7 @@ class Cell(Layer, _Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(hasattr(self.units, "__index__") and self.units > 0, self, "units", self.units, "a positive integer")
+        require_sizes(self, "units")
         for name, rate in ("dropout", self.dropout), ("recurrent_dropout", self.recurrent_dropout):
             require(hasattr(rate, "__float__") and 0 <= rate < 1, self, name, rate, "a number from 0 to below 1")
         version = getattr(self, "implementation", 2)
@@ -64,12 +65,7 @@ class Cell(Layer, _Settings):
         self._state_shape: tuple[Any, ...] = (self.units,)
 
     def build(self, input_shape: Any) -> None:
-        if len(input_shape) != 2 or not hasattr(input_shape[1], "__index__"):
-            raise ShapeError(
-                f"{self} got steps of shape {input_shape}, but expected (batch, features) with a known number of "
-                "features.\nReshape the sequences to (batch, time, features)."
-            )
-        self._add_weights(input_shape[1])
+        self._add_weights(features_of(self, input_shape, "steps"))
         self._step_shape: tuple[Any, ...] = (input_shape[1],)
 
     def _add_weights(self, features: int, window: tuple[int, ...] = ()) -> None:
@@ -95,12 +91,7 @@ class Cell(Layer, _Settings):
         return draw(self.dropout, self._step_shape), draw(self.recurrent_dropout, self._state_shape)
 
     def _check_step(self, inputs: Tensor) -> None:
-        features = self.kernel.shape[0]
-        if inputs.ndim != 2 or not same(inputs.shape[1], features):
-            raise ShapeError(
-                f"{self} got steps of shape {static(inputs.shape)}, but expected (batch, {features}), the shape it "
-                f"was built for.\nPass {features} features, or create a second layer for this input."
-            )
+        check_features(self, inputs, self._step_shape[0], "steps")
 
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
         self._check_step(inputs)
@@ -153,6 +144,24 @@ class SimpleRNNCell(Cell):
         return [self.activation(_plus(scores, self.bias))]
 
 
+def lstm_update(
+    scores: Any,
+    c: Tensor,
+    forget_bias: float = 0.0,
+    peepholes: Any = None,
+    clip: float | None = None,
+    gate: Any = ops.sigmoid,
+    activation: Any = ops.tanh,
+) -> list[Tensor]:
+    """The new `[h, c]`, from the scores `(i, f, g, o)`. Through three `peepholes`, `i`, `f` and `o` also see `c`."""
+    i, f, g, o = scores
+    if peepholes is not None:
+        i, f = i + peepholes[0] * c, f + peepholes[1] * c
+    c = gate(f + forget_bias if forget_bias else f) * c + gate(i) * activation(g)
+    c = c if clip is None else ops.clip(c, -clip, clip)
+    return [gate(o if peepholes is None else o + peepholes[2] * c) * activation(c), c]
+
+
 class LongMemory(Cell):
     """The gates and the two states of an LSTM, whatever its products are."""
 
@@ -180,9 +189,7 @@ class LongMemory(Cell):
         return self._add_named("bias", (width,), initializer=initializer)
 
     def _remember(self, scores: Tensor, c: Tensor, axis: int) -> list[Tensor]:
-        (i, f, g, o), gate = ops.split(scores, 4, axis=axis), self.recurrent_activation
-        c = gate(f) * c + gate(i) * self.activation(g)
-        return [gate(o) * self.activation(c), c]
+        return lstm_update(ops.split(scores, 4, axis), c, gate=self.recurrent_activation, activation=self.activation)
 
 
 class LSTMCell(LongMemory):

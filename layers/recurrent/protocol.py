@@ -47,6 +47,12 @@ def initial_state_of(cell: Any, batch_size: Size) -> list[Any]:
     return listed(tree.map_structure(lambda size: ops.zeros((batch_size, size), dtype), cell.state_size))
 
 
+def nested_state_of(cell: Any, batch_size: Size) -> Any:
+    """The initial state as an entry in that of an outer cell, and so shaped like `state_size`."""
+    state = initial_state_of(cell, batch_size)
+    return state[0] if len(state) == 1 and hasattr(cell.state_size, "__index__") else state
+
+
 def fitted_state(who: Layer, given: Any, like: list[Any], exact: bool = False) -> Any:
     """A user's state in the structure and types of `like`. Unless `exact`, an image's sizes are the cell's affair."""
     leaves, expected = [as_tensor(x) for x in tree.flatten(given)], tree.flatten(like)

@@ -14,8 +14,8 @@ from lamella.layers.recurrent.protocol import (
     call_cell,
     check_cell,
     fitted_state,
-    initial_state_of,
     listed,
+    nested_state_of,
     output_size_of,
 )
 
@@ -47,8 +47,7 @@ class StackedRNNCells(Layer):
             input_shape = input_shape[0], *listed(output_size_of(cell))
 
     def _first_entries(self, batch_size: Size) -> list[Any]:
-        states = [(initial_state_of(cell, batch_size), cell.state_size) for cell in self.cells]
-        return [state[0] if len(state) == 1 and hasattr(size, "__index__") else state for state, size in states]
+        return [nested_state_of(cell, batch_size) for cell in self.cells]
 
     def get_initial_state(self, batch_size: Any = None) -> Any:
         return self.joined(self._first_entries(batch_size))

@@ -21,7 +21,7 @@ _MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Any]]] = {
     "ave": lambda a, b: [(a + b) / 2],
     None: lambda a, b: [a, b],
 }
-_BY_STEP = "stateful", "activity_regularizer", "noise_shape", "saturation_weight"
+_BY_STEP = "stateful", "activity_regularizer", "noise_shape", "saturation_weight", "act_weight"
 """A layer that has one of these may treat a batch of all the steps differently from each step's batch."""
 _CODE = "activation", "function"
 """The endings of the attributes that may hold a user's function."""

@@ -1,0 +1,37 @@
+"""What the tests of the research layers share."""
+
+import lamella
+from lamella import ops, tree
+from tests.helpers import assert_close, assert_same, floats
+
+
+def randomized(layer, *shapes, spread=0.5):
+    layer.build(*shapes)
+    for seed, weight in enumerate(layer.trainable_weights):
+        weight.assign(spread * floats(*weight.shape, seed=seed + 10))
+    return layer
+
+
+def check_both_ways(function, inputs, weights):
+    """Eager gradients against finite differences, and compiled ones against those."""
+    lamella.check_gradients(function, inputs, weights)
+
+    def gradients(*xs):
+        with lamella.GradientTape() as tape:
+            total = sum(ops.sum(ops.tanh(y)) for y in tree.flatten(function(*xs)))
+        return tape.gradient(total, [*xs, *weights])
+
+    assert_close(lamella.jit(gradients, len(inputs))(*inputs), gradients(*map(ops.array, inputs)), 1e-9)
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.keras")
+    twin = lamella.saving.load_model(folder / "model.keras")
+    assert_same(twin.get_weights(), model.get_weights())
+    return twin
+
+
+def trained(model, x, y, epochs, loss="mse", rate=0.01, batch_size=32):
+    model.compile(lamella.optimizers.Adam(rate), loss)
+    model.fit(x, y, batch_size, epochs=epochs, verbose=0)
+    return model
