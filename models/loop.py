@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +18,12 @@ from lamella.core.device import Array, to_host
 from lamella.core.errors import DTypeError, NonFiniteError, NonFiniteInputError, OutOfRangeError, ShapeError
 from lamella.core.random import new_seed
 from lamella.core.variable import transaction
+from lamella.models import resuming
 from lamella.models.callbacks import CallbackList, History, Logs, TerminateOnNaN
 from lamella.models.data import Data
 from lamella.models.objectives import flat_results
 from lamella.models.progress import Progress
-from lamella.models.sources import Block, Rows, Source, Stream
+from lamella.models.sources import Block, Rows, Source
 
 if TYPE_CHECKING:
     from lamella.models.trainer import Trainer
@@ -38,17 +39,24 @@ def run(
     callbacks: CallbackList,
     progress: Progress,
     stopped: Callable[[], bool],
+    begun: Iterable[Block] | None = None,
+    pause: Callable[[], float] = lambda: math.inf,
 ) -> None:
-    """One epoch. `step(count, block)` takes as many equal batches at once as time allows, and gives their logs."""
-    one_by_one = callbacks.watch_batches(phase)
-    with closing(source.begin()) as blocks:
+    """One epoch. `step(count, block)` takes as many equal batches at once as time allows, and gives their logs.
+
+    Args:
+        begun: The rest of an epoch that is under way.
+        pause: Called before the first step and after each call's hooks. Gives the most steps that the next may take.
+    """
+    one_by_one, most = callbacks.watch_batches(phase), pause()
+    with closing(source.begin()) if begun is None else nullcontext(begun) as blocks:
         progress.steps = source.steps
         for block in blocks:
             if phase != "predict":
                 _require_rows(block.who, len(block.rows))
             start, size = 0, max(block.size, 1)
             while start < max(len(block.rows), 1) and not stopped():
-                whole = (len(block.rows) - start) // size
+                whole = int(min((len(block.rows) - start) // size, most))
                 count = 1 if one_by_one else max(min(whole, int(CALL_SECONDS / source.seconds_per_step)), 1)
                 if one_by_one:
                     callbacks.call(f"on_{phase}_batch_begin", progress.done, {})
@@ -65,6 +73,7 @@ def run(
                     callbacks.call(f"on_{phase}_batch_end", progress.done, given)
                 start += count * size
                 progress.update(progress.done + count, {} if phase == "predict" else logs)
+                most = pause()
             if stopped():
                 break
     source.end()
@@ -162,7 +171,13 @@ def _is_about_data(error: BaseException | None) -> bool:
 
 @dataclass
 class Training:
-    """One call of `fit`."""
+    """One call of `fit`.
+
+    Attributes:
+        place: The epochs that have ended, and the steps of the next that have been taken.
+        taken: The steps of all epochs, those before a resumption included.
+        origin: What the first epoch began with, from which the data can be gone through again.
+    """
 
     model: Trainer
     source: Source
@@ -171,8 +186,9 @@ class Training:
     validates: Callable[[int], bool]
     callbacks: CallbackList
     verbose: int
+    history: History
 
-    def run(self, epochs: range, history: History) -> None:
+    def run(self, epochs: range) -> None:
         model, callbacks = self.model, self.callbacks
         for source in self.source, self.validation:
             if isinstance(source, Rows):
@@ -180,43 +196,65 @@ class Training:
         self.generator = np.random.default_rng(new_seed())
         self.source.resumes, self.source.shuffler = True, self.generator if self.shuffle else None
         self.quiet = any(isinstance(callback, TerminateOnNaN) for callback in callbacks.callbacks)
-        vars(model).update(stop_training=False, history=history)
+        vars(model).update(stop_training=False, history=self.history)
         callbacks.expect_validation(self.validation is not None)
+        self.identity = resuming.identity(self) if any(x._saves for x in callbacks.callbacks) else None
+        self.place, self.taken = (epochs.start, 0), 0
         self.logs: Logs = {}
-        left = epochs
-        for callback in callbacks.callbacks:
-            left = callback._read_backup(self, left)
+        self.origin: dict[str, Any] = {}
+        self.begun: Iterable[Block] | None = None
+        with ExitStack() as self.open:
+            self.open.callback(callbacks.call, "_attach", None)
+            callbacks.call("_attach", self)
+            self._run(epochs, self._find_bookmark(epochs))
+
+    def _find_bookmark(self, epochs: range) -> Any:
+        """That of a backup, or else of the checkpoint that the model was loaded from, if this `fit` goes on from it."""
+        from lamella.models.saving.notes import take_notes
+
+        loaded = take_notes(self.model)  # type: ignore[arg-type]
+        for callback in self.callbacks.callbacks:
+            if mark := callback._find_backup(epochs.start, epochs.stop):
+                return mark
+        reached = loaded and tuple(loaded["place"]) <= (epochs.stop, 0)
+        return loaded if reached and resuming.continues(self, loaded, epochs.start) else None
+
+    def _run(self, epochs: range, mark: Any) -> None:
+        model, callbacks = self.model, self.callbacks
+        first, step = mark["place"] if mark else self.place
+        if mark and self.verbose:
+            print(f"Resuming at step {step + 1} of epoch {first + 1}.", flush=True)
         callbacks.call("on_train_begin", {})
-        callbacks.call("_apply_backup", self)
-        for epoch in left:
+        callbacks.call("_load_backup")
+        if mark and not step:
+            resuming.restore(self, mark)
+            if model.stop_training:
+                message = f"The run that wrote this checkpoint stopped early at epoch {first}, so fit trains no more."
+                warnings.warn(f"{message} To go on, raise `patience` or drop `EarlyStopping`.", stacklevel=4)
+        elif not mark and epochs and model.optimizer is not None:
+            model.optimizer.restart_averages()
+        for epoch in () if mark and model.stop_training else range(first, epochs.stop):
             if self.verbose:
                 print(f"Epoch {epoch + 1}/{epochs.stop}", flush=True)
             model.reset_metrics()
             callbacks.call("on_epoch_begin", epoch, {})
-            if epoch == left.start or callbacks.has_user_code:
+            if epoch == first and step:
+                resuming.restore(self, mark)
+            if epoch == first or callbacks.has_user_code:
                 model._recheck()
             # Eager code may keep state in Python, and a stream cannot be seen whole, so neither can be rehearsed.
             # The first epoch is undone instead.
-            with transaction(_is_about_data) if epoch == left.start and not self.rehearse() else nullcontext():
+            with transaction(_is_about_data) if epoch == first and not self.rehearse() else nullcontext():
                 self.logs = self.epoch(epoch)
+            self.place = epoch + 1, 0
             callbacks.call("on_epoch_end", epoch, self.logs)
             if model.stop_training:  # with no backup, so a resumed run repeats this epoch and stops too
                 break
-            callbacks.call("_write_backup", self, epoch + 1)
-        if epochs and model.optimizer is not None:
+            callbacks.call("_write_backup")
+        if (epochs or mark) and model.optimizer is not None:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.call("on_train_end", self.logs)
         callbacks.call("_drop_backup")
-
-    def skip(self, epochs: range) -> None:
-        """Goes through the data without training: only so does a stream reach the state that these epochs left."""
-        for epoch in epochs:
-            for block in self.source.begin():
-                self.block = block
-            self.source.end()
-            if isinstance(self.validation, Stream) and self.validates(epoch + 1):
-                deque(self.validation.begin(), 0)
-                self.validation.end()
 
     def rehearse(self) -> bool:
         """Tries the rows likeliest to be refused without learning, so that bad data is found before any training.
@@ -242,15 +280,27 @@ class Training:
 
     def epoch(self, epoch: int) -> Logs:
         model, function, progress = self.model, self.model._function("train"), Progress(None, self.verbose)
-        logs: Logs = {}
+        progress.done = progress.first = self.place[1]
+        logs: Logs = self.logs if progress.done else {}
+        begun, self.begun = self.begun, None
+        if self.identity and not self.origin:
+            self.origin = {"epoch": epoch, "generators": resuming.generators(self)}
 
         def step(count: int, block: Block) -> Logs:
             nonlocal logs
-            self.block = block
-            return (logs := as_logs(run_checked(function.steps, count, block, block.indices(), block.data)))
+            logs = self.logs = as_logs(run_checked(function.steps, count, block, block.indices(), block.data))
+            self.block, self.place, self.taken = block, (epoch, self.place[1] + count), self.taken + count
+            if self.identity and "row" not in self.origin:
+                resuming.note_first_step(self, block)
+            return logs
+
+        def pause() -> float:
+            if progress.done > progress.first and not model.stop_training:
+                self.callbacks.call("_write_backup")
+            return min(x._steps_to_backup() for x in self.callbacks.callbacks)
 
         try:
-            run("train", self.source, step, self.callbacks, progress, lambda: model.stop_training)
+            run("train", self.source, step, self.callbacks, progress, lambda: model.stop_training, begun, pause)
         except NonFiniteError as error:
             number = progress.done + getattr(error.__context__ or error, "steps_done", 0) + 1
             error.args = (f"Step {number} of epoch {epoch + 1} was not taken, and changed no weight. {error}",)

@@ -39,14 +39,15 @@ class Progress:
     def __init__(self, steps: int | None, verbose: int) -> None:
         self.steps, self.verbose = steps, verbose
         self.bar_width, self.interval, self.unit_name = BAR_WIDTH, REDRAW_SECONDS, "step"
-        self.done, self.width = 0, 0
+        self.done = self.first = self.width = 0  # a resumed epoch's first steps took none of the time
         self.started = self.drawn = time.perf_counter()
 
     def update(self, done: int, logs: Logs) -> None:
         self.done, now = done, time.perf_counter()
         if self.verbose == 1 and now - self.drawn >= self.interval:
             self.drawn, spent = now, now - self.started
-            line = self._line(spent / done * max(self.steps - done, 0) if self.steps and done else spent, logs)
+            left = self._pace() * max(self.steps - done, 0) if self.steps and done else spent
+            line = self._line(left, logs)
             # A line that wraps could not be overwritten.
             self._write(line[: shutil.get_terminal_size().columns - 1] if sys.stdout.isatty() else line, end="")
 
@@ -55,10 +56,13 @@ class Progress:
             self.steps = self.steps or self.done
             self._write(self._line(time.perf_counter() - self.started, logs), end="\n")
 
+    def _pace(self) -> float:
+        return (time.perf_counter() - self.started) / max(self.done - self.first, 1)
+
     def _line(self, seconds: float, logs: Logs) -> str:
         filled = min(self.bar_width * self.done // (self.steps or 1), self.bar_width)
         bar = f" [{'=' * filled:<{self.bar_width}}]" if self.verbose == 1 and self.steps else ""
-        pace = f"{_duration((time.perf_counter() - self.started) / max(self.done, 1))}/{self.unit_name}"
+        pace = f"{_duration(self._pace())}/{self.unit_name}"
         total = "Unknown" if self.steps is None else str(self.steps)
         parts = [f"{self.done:>{len(total)}}/{total}{bar}", f"{seconds:.0f}s", pace]
         return " - ".join(parts + [f"{name}: {_number(value)}" for name, value in logs.items()])

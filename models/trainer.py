@@ -325,8 +325,8 @@ class Trainer(Layer):
             source.weigh = self._weigher(class_weight, source.size if isinstance(source, Rows) else None)
         shuffle = not self._stateful() if shuffle is None else shuffle
         hooks = self._callbacks(callbacks, history, verbose=verbose, epochs=epochs, steps=source.steps)
-        training = loop.Training(self, source, shuffle, validation, validates, hooks, mode)
-        training.run(range(initial_epoch, epochs), history)
+        training = loop.Training(self, source, shuffle, validation, validates, hooks, mode, history)
+        training.run(range(initial_epoch, epochs))
         return history
 
     def evaluate(

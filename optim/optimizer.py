@@ -53,7 +53,7 @@ class Optimizer(Holder):
         clipnorm: The greatest norm of each gradient.
         clipvalue: The greatest size of each element of a gradient.
         global_clipnorm: The greatest norm of all gradients together.
-        use_ema: Keeps a moving average of each weight, which replaces the weight at the end of `fit`.
+        use_ema: Keeps a moving average of each weight, which starts from it in each `fit` and replaces it at the end.
         ema_momentum: The share of the average that each batch keeps.
         ema_overwrite_frequency: The averages also replace the weights after every so many steps.
         gradient_accumulation_steps: A step is taken once in so many batches, with the mean of their gradients.
@@ -272,6 +272,11 @@ class Optimizer(Holder):
             average.assign(ops.where(steps == 0, variable, moved))
             if every:
                 variable.assign(ops.where((steps + 1) % every == 0, average, variable))
+
+    def restart_averages(self) -> None:
+        """`fit` begins with it. Old averages would bring back the weights from before a `set_weights` or a load."""
+        for variable, slots in self._slots.items() if self.use_ema else ():
+            slots["average"].assign(variable)
 
     def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
         """With `use_ema`, replaces the variables by their averages. `fit` ends with it."""

@@ -1,5 +1,6 @@
 """Code that runs at the boundaries of training, its epochs and its batches."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -19,7 +20,10 @@ class Callback:
     params: Any = None
     _has_validation = False
     _backed_up: tuple[str, ...] = ()
-    """The attributes that a backup holds."""
+    """The attributes that a checkpoint or a backup holds."""
+    _training: Any = None
+    _saves = False
+    """Whether it asks `fit` for bookmarks."""
 
     def set_model(self, model: Any) -> None:
         self.model = model
@@ -48,17 +52,31 @@ class Callback:
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self.on_batch_end(batch, logs)
 
+    def _get_backed_up(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._backed_up}
+
     def _set_backed_up(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
+    def _catch_up(self, epoch: int, logs: Logs) -> None:
+        """For a checkpoint that was written before this callback had heard of the epoch's end."""
+        self.on_epoch_end(epoch, logs)
+
+    def _attach(self, training: Any) -> None:
+        """Gets the `fit` before any hook, and None after the last, or after an error."""
+        if self._saves:
+            self._training = training
+
     # For backups. These come before or after the hooks of all callbacks, so the order of the list does not matter.
 
-    def _read_backup(self, training: Any, epochs: range) -> range:
-        """The epochs that are left."""
-        return epochs
+    def _find_backup(self, initial_epoch: int, epochs: int) -> Any:
+        """Its bookmark, with the data brought there; or None."""
 
-    def _apply_backup(self, training: Any) -> None: ...
-    def _write_backup(self, training: Any, epochs: int) -> None: ...
+    def _steps_to_backup(self) -> float:
+        return math.inf
+
+    def _load_backup(self) -> None: ...
+    def _write_backup(self) -> None: ...
     def _drop_backup(self) -> None: ...
 
 

@@ -6,12 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from lamella.core.errors import require, unknown
+from lamella.models import resuming
 from lamella.models.callbacks.base import Logs
 from lamella.models.callbacks.monitor import Monitor
+from lamella.models.saving.notes import noting
+
+
+def check_save_freq(who: str, save_freq: Any) -> None:
+    valid = save_freq == "epoch" or (isinstance(save_freq, Integral) and int(save_freq) > 0)
+    require(valid, who, "save_freq", save_freq, "'epoch' or a number of batches")
 
 
 class ModelCheckpoint(Monitor):
     """Calls `save` after each epoch, or after every `save_freq` batches.
+
+    The file also holds what `fit` needs to go on exactly, once it is loaded, from that `initial_epoch`.
 
     Args:
         filepath: May hold fields such as `{epoch:02d}`, `{batch}` and `{val_loss:.2f}`. Its folder is created.
@@ -21,6 +30,7 @@ class ModelCheckpoint(Monitor):
     """
 
     _backed_up = "best", "_batches"
+    _saves = True
 
     def __init__(
         self,
@@ -40,9 +50,8 @@ class ModelCheckpoint(Monitor):
         expected = f"a name ending in {suffix!r}, given save_weights_only={save_weights_only}"
         require(self.filepath.endswith(suffix), "ModelCheckpoint", "filepath", self.filepath, expected)
         self._epoch = self._batches = 0
+        check_save_freq("ModelCheckpoint", save_freq)
         if save_freq != "epoch":
-            counted = isinstance(save_freq, Integral) and int(save_freq) > 0
-            require(counted, "ModelCheckpoint", "save_freq", save_freq, "'epoch' or a number of batches")
             vars(self)["on_train_batch_end"] = self._count_batch  # a batch hook costs a call for each step
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
@@ -77,6 +86,11 @@ class ModelCheckpoint(Monitor):
         except KeyError as error:
             raise ValueError(f"ModelCheckpoint's filepath: {unknown('field', error.args[0], fields)}") from None
         path.parent.mkdir(parents=True, exist_ok=True)
-        (self.model.save_weights if self.save_weights_only else self.model.save)(path)
-        self.best = best
+        before, self.best = self.best, best  # the file holds the new one
+        try:
+            with noting(self.model, self._training and resuming.bookmark(self._training, self)):
+                (self.model.save_weights if self.save_weights_only else self.model.save)(path)
+        except BaseException:
+            self.best = before
+            raise
         self._say(f"Saved {path}.")

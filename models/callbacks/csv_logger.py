@@ -2,6 +2,8 @@
 
 import csv
 import os
+from collections import deque
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +27,12 @@ class CSVLogger(Callback):
         append: Keep the file's rows, and put each value under its column there.
     """
 
-    _backed_up = "_rows", "_columns"
+    _backed_up = "_rows", "_columns", "_next"
 
     def __init__(self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False) -> None:
         require(len(separator) == 1, "CSVLogger", "separator", separator, "one character")
         self.filename, self.sep, self.append = Path(filename).expanduser(), separator, append
+        self._next = 0
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.filename.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +47,11 @@ class CSVLogger(Callback):
                 f"{self.sep!r} between columns.\nPass the file's `separator`, or choose another file."
             )
 
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        self._next = epoch
+
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self._next = epoch + 1
         row = {"epoch": epoch} | {_cell(name): _cell(value) for name, value in sorted((logs or {}).items())}
         new = [name for name in row if name not in self._columns]
         self._columns += new
@@ -52,7 +59,14 @@ class CSVLogger(Callback):
         self._write_rows(afresh=bool(new) or not self._written)
 
     def _set_backed_up(self, state: dict[str, Any]) -> None:
+        """The rows of epochs that will be repeated go. Those that other runs have appended stay."""
+        found, columns = deque(self._rows), self._columns
         super()._set_backed_up(state)
+        for epoch in chain((row["epoch"] for row in self._rows), count(self._next)):
+            if not found or found[0]["epoch"] != str(epoch):
+                break
+            found.popleft()
+        self._rows, self._columns = [*self._rows, *found], list(dict.fromkeys(self._columns + columns))
         self._write_rows(afresh=True)
 
     def _write_rows(self, afresh: bool) -> None:

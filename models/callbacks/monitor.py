@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from typing import Any
 
 import numpy as np
@@ -30,13 +31,25 @@ class Monitor(Callback):
         if self.monitor in logs:
             require(np.size(logs[self.monitor]) == 1, who, "monitor", self.monitor, "a metric that is one number")
             return float(np.asarray(logs[self.monitor]).item())
-        unvalidated = self.monitor.startswith("val_") and not any(name.startswith("val_") for name in logs)
+        unvalidated = self._is_unvalidated(logs)
         if self.model.stop_training or (unvalidated and self._has_validation):
             return None
         fix = "Pass `validation_data` or `validation_split` to `fit`, or choose" if unvalidated else "Choose"
         raise ValueError(
             f"{who} got monitor={self.monitor!r}, but expected a name in the logs: {', '.join(logs)}.\n"
             f"{fix} one of those."
+        )
+
+    def _is_unvalidated(self, logs: Logs) -> bool:
+        return self.monitor.startswith("val_") and not any(name.startswith("val_") for name in logs)
+
+    def _catch_up(self, epoch: int, logs: Logs) -> None:
+        if self.monitor in logs or self._is_unvalidated(logs):
+            return self.on_epoch_end(epoch, logs)
+        warnings.warn(
+            f"{type(self).__name__} misses epoch {epoch + 1}, since {self.monitor!r} was logged after the checkpoint "
+            "was written. Put `ModelCheckpoint` last in `callbacks`.",
+            stacklevel=2,
         )
 
     def _direction(self) -> str:
@@ -72,7 +85,7 @@ class EarlyStopping(Monitor):
         start_from_epoch: How many epochs to leave unjudged.
     """
 
-    _backed_up = "best", "best_epoch", "best_weights", "wait"
+    _backed_up = "best", "best_epoch", "best_weights", "wait", "stopped_epoch"
 
     def __init__(
         self,
@@ -109,6 +122,20 @@ class EarlyStopping(Monitor):
         elif self.wait >= self.patience and epoch > 0:
             self.stopped_epoch = epoch
             vars(self.model)["stop_training"] = True  # setting the attribute would make the compiled steps stale
+
+    def _get_backed_up(self) -> dict[str, Any]:
+        """The best weights are left out when they are the ones that the file holds anyway."""
+        current = self.best_weights and all(map(np.array_equal, self.best_weights, self.model.weights))
+        return super()._get_backed_up() | ({"best_weights": "current"} if current else {})
+
+    def _set_backed_up(self, state: dict[str, Any]) -> None:
+        super()._set_backed_up(state)
+        if self.best_weights == "current":
+            self.best_weights = self.model.get_weights()
+        if self.wait < self.patience:  # it has been raised since
+            self.stopped_epoch = 0
+        elif self.stopped_epoch:
+            vars(self.model)["stop_training"] = True
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self.stopped_epoch:

@@ -16,6 +16,10 @@ from lamella.models.callbacks.base import Callback, Logs
 from lamella.models.plotting import boxes_of
 
 
+def _part(name: str) -> Any:
+    return optional(f"tensorboardX.{name}", "tensorboard")
+
+
 class TensorBoard(Callback):
     """Writes the logs and the learning rate to the folders `train` and `validation` in `log_dir`.
 
@@ -24,6 +28,8 @@ class TensorBoard(Callback):
         write_graph: Write how the layers connect.
         update_freq: "batch", or a number of batches, also writes the logs during an epoch.
     """
+
+    _backed_up = ("_batches",)
 
     def __init__(
         self,
@@ -53,12 +59,12 @@ class TensorBoard(Callback):
         self._writers: dict[str, Any] = {}
         self._batches, self._fitting, self._graph_due = 0, False, False
 
-    def set_model(self, model: Any) -> None:
-        super().set_model(model)
-        self._close()  # a `fit` that raised left its files open
+    def _attach(self, training: Any) -> None:
+        self._close()  # after an error too
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._batches, self._fitting, self._graph_due = 0, True, self.write_graph
+        Path(self.log_dir).expanduser().mkdir(parents=True, exist_ok=True)  # a bad folder fails before the training
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._close()
@@ -74,14 +80,13 @@ class TensorBoard(Callback):
             for weight in self.model.weights:
                 path, values = numbered(weight.path, used), np.asarray(weight, "float64")
                 if (values := values[np.isfinite(values)]).size:
-                    self._writer("train").add_histogram(f"{path}/histogram", values, epoch, bins=30)
+                    self._add("train", step=epoch, summary=_part("summary").histogram(f"{path}/histogram", values, 30))
         if self._graph_due:  # only now is every model built
             self._graph_due = False
-            graph, boxes = optional("tensorboardX.proto.graph_pb2", "tensorboard").GraphDef(), boxes_of(self.model)
+            graph, boxes = _part("proto.graph_pb2").GraphDef(), boxes_of(self.model)
             for box in boxes:
                 graph.node.add(name=box.key, op=box.kind, input=[source.key for source in box.sources])
-            event = optional("tensorboardX.proto.event_pb2", "tensorboard").Event(graph_def=graph.SerializeToString())
-            self._writer("train").file_writer.add_event(event)
+            self._add("train", graph_def=graph.SerializeToString())
 
     def on_test_end(self, logs: Logs | None = None) -> None:
         steps = int(getattr(self.model.optimizer, "iterations", 0))
@@ -100,15 +105,16 @@ class TensorBoard(Callback):
             if (array := np.asarray(value)).dtype.kind in "biuf":  # another callback may have logged text
                 for index in np.ndindex(array.shape):  # a metric may have a value for each class
                     full = "/".join([tag.format(name), *map(str, index)])
-                    self._writer(folder).add_scalar(full, float(array[index]), step)
+                    self._add(folder, step=step, summary=_part("summary").scalar(full, float(array[index])))
 
-    def _writer(self, folder: str) -> Any:
+    def _add(self, folder: str, **event: Any) -> None:
+        """Writes at once, with no thread or queue, so that a kill loses nothing."""
         if folder not in self._writers:
+            (path := Path(self.log_dir, folder).expanduser()).mkdir(parents=True, exist_ok=True)
             # Without a suffix, a file made in the same second would replace this one. TensorBoard reads by name order.
-            self._writers[folder] = optional("tensorboardX", "tensorboard").SummaryWriter(
-                str(Path(self.log_dir, folder).expanduser()), flush_secs=2, filename_suffix=f".{time.time_ns()}"
-            )
-        return self._writers[folder]
+            self._writers[folder] = _part("event_file_writer").EventsWriter(str(path / "events"), f".{time.time_ns()}")
+        self._writers[folder].write_event(_part("proto.event_pb2").Event(wall_time=time.time(), **event))
+        self._writers[folder].flush()
 
     def _close(self) -> None:
         self._fitting = False

@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lamella import Input, Sequential, layers, optimizers
-from lamella.callbacks import LambdaCallback, TensorBoard
+from lamella.callbacks import BackupAndRestore, LambdaCallback, TensorBoard
 from lamella.models.callbacks import CallbackList
 
 X = np.random.default_rng(0).normal(size=(12, 3)).astype("float32")
@@ -73,6 +73,23 @@ def test_later_calls_add_to_the_folder_and_logs_need_not_be_scalars(tmp_path, re
     assert found.keys() == {"epoch_loss", "epoch_learning_rate", "epoch_f1/0", "epoch_f1/1"}
     assert found["epoch_f1/1"] == [(0, 0.5), (1, 0.5), (2, 0.5)]
     assert scalars(read("validation")) == {"evaluation_loss_vs_iterations": [(9, loss)]}
+
+
+def test_an_interrupted_run_loses_no_event_and_its_steps_go_on(tmp_path, read):
+    def fit(*others):
+        board = TensorBoard(tmp_path, update_freq=2)
+        line(Input((3,))).fit(*DATA, 4, 3, 0, [board, BackupAndRestore(tmp_path / "backup"), *others])
+
+    def crash(epoch, logs):
+        if epoch == 1:
+            assert [x.step for x in read("train").Scalars("epoch_loss")] == [0]  # as a kill would find it
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(LambdaCallback(on_epoch_begin=crash))
+    fit()
+    assert [x.step for x in read("train").Scalars("epoch_loss")] == [0, 1, 2]
+    assert [x.step for x in read("train").Scalars("batch_loss")] == [2, 4, 6, 8]
 
 
 def test_layers_with_one_name_keep_their_histograms_apart(tmp_path, read):
