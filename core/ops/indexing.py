@@ -264,7 +264,7 @@ def repeat(x: TensorLike, repeats: Any, axis: int | None = None) -> Tensor:
     x = ravel(as_tensor(x)) if axis is None else as_tensor(x)
     axis = as_axis(axis or 0, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if not isinstance(repeats, int | Dim):
+    if type(repeats) not in (int, Dim):
         counts = as_tensor(repeats)
         one = counts.shape in ((), (1,))
         valid = one or (counts.ndim == 1 and assume_same(counts.shape[0], size))
