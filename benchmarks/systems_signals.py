@@ -7,10 +7,6 @@ import numpy as np
 
 import lamella
 from lamella import ops
-from lamella.core.ops.complex import view_as_complex
-from lamella.core.ops.hmm import hmm_log_prob
-from lamella.core.ops.lattice import permutohedral_blur
-from lamella.core.ops.signals import wpe_filter
 from lamella.layers.continuous_mps import ContinuousMPS
 
 Step = Callable[[], object]
@@ -34,18 +30,18 @@ def mps(time: int = 200, bond_dim: int = 8) -> Step:
 
 
 def hmm(time: int = 200, states: int = 16) -> Step:
-    step = lamella.value_and_grad(lambda obs, init, trans: ops.sum(hmm_log_prob(init, trans, obs)), (0, 1, 2))
+    step = lamella.value_and_grad(lambda obs, init, trans: ops.sum(ops.hmm_log_prob(init, trans, obs)), (0, 1, 2))
     return warmed(step, floats(32, time, states), floats(states), floats(states, states), batched=1)
 
 
 def wpe(time: int = 200, taps: int = 10) -> Step:
-    step = lamella.value_and_grad(lambda y, g: ops.sum(abs(wpe_filter(y, g, 3)) ** 2), (0, 1))
-    return warmed(step, view_as_complex(floats(65, 4, time, 2)), view_as_complex(floats(65, taps, 4, 4, 2)))
+    step = lamella.value_and_grad(lambda y, g: ops.sum(abs(ops.wpe_filter(y, g, 3)) ** 2), (0, 1))
+    return warmed(step, ops.view_as_complex(floats(65, 4, time, 2)), ops.view_as_complex(floats(65, taps, 4, 4, 2)))
 
 
 def blur(points: int = 10_000, directions: int = 6) -> Step:
     neighbors = np.random.default_rng(0).integers(-1, points, (points, directions, 2), "int32")
-    step = lamella.value_and_grad(lambda values, neighbors: ops.sum(permutohedral_blur(values, neighbors) ** 2))
+    step = lamella.value_and_grad(lambda values, neighbors: ops.sum(ops.permutohedral_blur(values, neighbors) ** 2))
     return warmed(step, np.pad(floats(points, 8) / 2**directions, [(1, 1), (0, 0)]), neighbors)
 
 

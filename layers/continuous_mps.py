@@ -7,7 +7,6 @@ import numpy as np
 from lamella.core import ops
 from lamella.core.dims import same_shape, static
 from lamella.core.errors import ShapeError, require
-from lamella.core.ops.complex import conj, imag, real, view_as_complex
 from lamella.core.tensor import Tensor
 from lamella.layers.initializers import Constant
 from lamella.layers.layer import Layer
@@ -57,9 +56,9 @@ class ContinuousMPS(Layer):
                 "(batch, time, 1), and any mask as (batch, time).\nGive it one channel. `Masking` needs that last axis."
             )
         samples = ops.where(valid, ops.reshape(ops.cast(signal, self.dtype), valid.shape), 0)
-        a, r = view_as_complex(self.hamiltonian), view_as_complex(self.coupling)
-        i = view_as_complex(ops.array([0, 1], self.dtype))
-        drift = -0.5 * (i * (a + conj(a).T) + conj(r).T @ r)
+        a, r = ops.view_as_complex(self.hamiltonian), ops.view_as_complex(self.coupling)
+        i = ops.view_as_complex(ops.array([0, 1], self.dtype))
+        drift = -0.5 * (i * (a + ops.conj(a).T) + ops.conj(r).T @ r)
 
         def step(state: Any, inputs: Any) -> Any:
             (psi, previous, started), (sample, counts) = state, inputs
@@ -70,7 +69,7 @@ class ContinuousMPS(Layer):
             return (psi, ops.where(counts, sample, previous), started | counts), ops.where(scored, error**2 / 2, 0)
 
         column = signal.shape[0], 1
-        psi = ops.broadcast_to(_unit(view_as_complex(self.initial)), (signal.shape[0], self.bond_dim))
+        psi = ops.broadcast_to(_unit(ops.view_as_complex(self.initial)), (signal.shape[0], self.bond_dim))
         first = psi, ops.zeros(column, self.dtype), ops.zeros(column, "bool")
         loss = ops.sum(ops.scan(step, first, (samples.T[..., None], valid.T[..., None]))[1], (0, 2))
         self.add_loss(ops.mean(loss))
@@ -79,7 +78,7 @@ class ContinuousMPS(Layer):
 
 def _overlap(a: Tensor, b: Tensor) -> Tensor:
     """`Re a†b`, along the last axis."""
-    return ops.sum(real(a) * real(b) + imag(a) * imag(b), -1, keepdims=True)
+    return ops.sum(a.real * b.real + a.imag * b.imag, -1, keepdims=True)
 
 
 def _unit(psi: Tensor) -> Tensor:

@@ -48,9 +48,10 @@ def hmm_log_prob(log_init: TensorLike, log_trans: TensorLike, log_obs: TensorLik
     states = obs.shape[-1:]
     tails = init.shape[-1:] + trans.shape[-2:] + valid.shape[-1:]
     if obs.ndim < 2 or not same_shape(tails, states * 3 + obs.shape[-2:-1]):
+        given = [static(x.shape) for x in (init, trans, obs, valid)[: 3 if mask is None else 4]]
         raise ShapeError(
-            f"hmm_log_prob got shapes {[static(x.shape) for x in (init, trans, obs, valid)[: 3 + (mask is not None)]]}, "
-            "but expected (..., S), (..., S, S), (..., T, S) and for a mask (..., T).\nGive each the same S states."
+            f"hmm_log_prob got shapes {given}, but expected (..., S), (..., S, S), (..., T, S) and for a mask "
+            "(..., T).\nGive each the same S states."
         )
     batch = p.broadcast_shapes("hmm_log_prob", init.shape[:-1], trans.shape[:-2], obs.shape[:-2], valid.shape[:-1])
 

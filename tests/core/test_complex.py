@@ -4,7 +4,7 @@ import pytest
 import lamella
 from lamella import Tensor, check_gradients, errors, grad, jit, layers, ops
 from lamella.core.compiler.segments import Segmented
-from lamella.core.ops.complex import conj, imag, real, view_as_complex, view_as_real
+from lamella.ops import conj, imag, real, view_as_complex, view_as_real
 from tests.helpers import assert_close, floats
 
 MASK, ROWS = np.array([True, False, True]), np.array([2, 0, 2])

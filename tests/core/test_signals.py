@@ -5,10 +5,7 @@ import pytest
 
 import lamella
 from lamella import Input, Model, Tensor, check_gradients, errors, grad, jit, ops
-from lamella.core.ops.complex import view_as_complex, view_as_real
-from lamella.core.ops.hmm import hmm_log_prob
-from lamella.core.ops.lattice import permutohedral_blur
-from lamella.core.ops.signals import wpe_filter
+from lamella.ops import hmm_log_prob, permutohedral_blur, view_as_complex, view_as_real, wpe_filter
 from tests.helpers import assert_close, floats
 
 INIT, TRANS, OBS = np.log([0.6, 0.4]), np.log([[0.7, 0.3], [0.4, 0.6]]), np.log([[0.5, 0.1], [0.4, 0.3], [0.1, 0.6]])

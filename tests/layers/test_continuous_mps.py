@@ -69,7 +69,7 @@ def test_learns_a_tone_natively(compiled):
     model.fit(tones(256, 0), epochs=40, verbose=0)
     assert not any(isinstance(executable, Segmented) for executable in compiled())
     x = tones(64, 1)
-    assert model.evaluate(x, verbose=0) < 0.25 * np.mean(np.sum(x**2, 1) / 2)  # of the loss for predicting 0
+    assert model.evaluate(x, verbose=0) < 0.1 * np.mean(np.sum(x**2, 1) / 2)  # of the loss for predicting 0
 
 
 def test_fits_with_a_mask_and_reloads(tmp_path):
