@@ -10,6 +10,7 @@ from lamella.core.graph.autodiff import GradientTape, custom_gradient, grad, val
 from lamella.core.graph.numeric import check_gradients
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.naming import name_scope
+from lamella.core.sparse import SparseTensor
 from lamella.core.tensor import Tensor
 from lamella.core.transforms import jacobian, vmap
 from lamella.core.variable import Variable
@@ -30,8 +31,8 @@ def version() -> str:
 
 __all__ = [
     "GradientTape", "Input", "InputSpec", "KerasTensor", "Layer", "Loss", "Metric", "Model", "Optimizer", "Sequential",
-    "Tensor", "Variable", "activations", "backend", "callbacks", "check_gradients", "config", "constraints",
-    "custom_gradient", "datasets", "device", "errors", "grad", "initializers", "jacobian", "jit", "layers", "losses",
-    "metrics", "mixed_precision", "models", "name_scope", "ops", "optimizers", "preprocessing", "random",
-    "regularizers", "saving", "tree", "utils", "value_and_grad", "version", "vmap",
+    "SparseTensor", "Tensor", "Variable", "activations", "backend", "callbacks", "check_gradients", "config",
+    "constraints", "custom_gradient", "datasets", "device", "errors", "grad", "initializers", "jacobian", "jit",
+    "layers", "losses", "metrics", "mixed_precision", "models", "name_scope", "ops", "optimizers", "preprocessing",
+    "random", "regularizers", "saving", "tree", "utils", "value_and_grad", "version", "vmap",
 ]

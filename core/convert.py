@@ -12,10 +12,11 @@ from lamella.core.dims import Dim
 from lamella.core.dtypes import FLOATS, INTEGERS, floatx, is_float, limits, promote, standardize_dtype
 from lamella.core.errors import DTypeError
 from lamella.core.operand import Operand
+from lamella.core.sparse import SparseTensor, is_scipy_sparse, scipy_entries
 from lamella.core.tensor import Tensor
 
 TensorLike: TypeAlias = Any
-"""A tensor, a variable, an array, a number, or nested lists of them."""
+"""A tensor, a variable, an array, a SciPy sparse matrix, a number, or nested lists of them."""
 
 
 def as_array(x: Any, dtype: str | None = None) -> Array:
@@ -62,9 +63,15 @@ def as_tensor(x: TensorLike, dtype: Any = None) -> Tensor:
         tensor = p.SizeOf(x, dtype or "int32")()
     elif isinstance(x, list | tuple) and _holds_tensors(x):
         tensor = p.Concatenate(0)(*(p.Reshape((1, *item.shape))(item) for item in promoted(*x)))
+    elif is_scipy_sparse(x):
+        tensor = SparseTensor(*scipy_entries(x), x.shape)
     else:
         tensor = Tensor.of(as_array(x, dtype).copy())
-    return tensor if dtype in (None, tensor.dtype) else p.cast(tensor, dtype)
+    if dtype is None or dtype == tensor.dtype:
+        return tensor
+    if isinstance(tensor, SparseTensor) and (is_float(dtype) or (dtype in INTEGERS and tensor.dtype in INTEGERS)):
+        return tensor.with_values(p.cast(tensor.values, dtype))  # any other cast must follow the sum of repeats
+    return p.cast(tensor, dtype)
 
 
 def _holds_tensors(x: Any) -> bool:

@@ -7,26 +7,35 @@ import optree
 
 Node = TypeVar("Node", bound=Hashable)
 
+NESTED, PARTS = "lamella", "lamella.parts"
+"""Where further kinds of node are registered. `take_apart` goes by the second, and all else by the first."""
+
+
+def register(kind: type, split: Callable[[Any], Any], join: Callable[[Any, Any], Any], *namespaces: str) -> None:
+    """Makes a class a node. `split` gives its children and a hashable rest, and `join(rest, children)` undoes that."""
+    for namespace in namespaces:
+        optree.register_pytree_node(kind, split, join, namespace=namespace)
+
 
 def flatten(structure: Any) -> list[Any]:
     """The leaves, in order."""
-    return optree.tree_leaves(structure)
+    return optree.tree_leaves(structure, namespace=NESTED)
 
 
 def take_apart(structure: Any) -> tuple[list[Any], optree.PyTreeSpec]:
-    """The leaves, and a hashable description whose `unflatten` puts them back."""
-    return optree.tree_flatten(structure)
+    """The leaves, and a hashable description whose `unflatten` puts them back. Sparse tensors come apart too."""
+    return optree.tree_flatten(structure, namespace=PARTS)
 
 
 def with_paths(structure: Any) -> dict[tuple[Any, ...], Any]:
     """Each leaf, under the keys and positions that lead to it."""
-    paths, leaves, _ = optree.tree_flatten_with_path(structure)
+    paths, leaves, _ = optree.tree_flatten_with_path(structure, namespace=NESTED)
     return dict(zip(paths, leaves, strict=True))
 
 
 def map_structure(function: Callable[..., Any], *structures: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """The structure with `function` applied to the matching leaves of `structures`."""
-    return optree.tree_map(function, *structures, is_leaf=is_leaf)
+    return optree.tree_map(function, *structures, is_leaf=is_leaf, namespace=NESTED)
 
 
 def leaves_like(structure: Any, prefix: Any) -> list[Any]:
@@ -44,7 +53,7 @@ def is_numbers(value: Any) -> bool:
 
 def pack_sequence_as(structure: Any, leaves: Iterable[Any]) -> Any:
     """The inverse of `flatten`."""
-    return optree.tree_structure(structure).unflatten(leaves)
+    return optree.tree_structure(structure, namespace=NESTED).unflatten(leaves)
 
 
 def topological(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> list[Node]:

@@ -1,5 +1,6 @@
 """Where a functional model begins."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 from lamella.core.dtypes import standardize_dtype
@@ -9,12 +10,17 @@ from lamella.layers.layer import Layer
 
 
 class InputLayer(Layer):
-    """Declares an input. Give its `shape` without the batch axis, or its `batch_shape`; None is any size."""
+    """Declares an input. Give its `shape` without the batch axis, or its `batch_shape`; None is any size.
+
+    With `sparse`, layers are built on a `SparseTensor`.
+    """
 
     shape: Any = None
     batch_size: int | None = None
     dtype: Any = None
     batch_shape: Any = None
+    _: KW_ONLY
+    sparse: bool = False
 
     built = True
 
@@ -32,7 +38,7 @@ class InputLayer(Layer):
         sizes = given if shape is None else (self.batch_size, *shape)
         self.batch_shape = tuple(None if size is None else int(size) for size in sizes)
         self.shape = self.batch_size = self.input_shape = self.input_dim = None
-        tensor = KerasTensor(self.batch_shape, standardize_dtype(self.dtype), self.name)
+        tensor = KerasTensor(self.batch_shape, standardize_dtype(self.dtype), self.name, sparse=bool(self.sparse))
         tensor.origin = Call(self, (), {}, tensor)
         self._calls.append(tensor.origin)
 
@@ -45,6 +51,7 @@ def Input(
     shape: Any = None,
     batch_size: int | None = None,
     dtype: Any = None,
+    sparse: bool | None = None,
     *,
     batch_shape: Any = None,
     name: str | None = None,
@@ -54,5 +61,5 @@ def Input(
     >>> Input((None, 3)).shape
     (None, None, 3)
     """
-    tensor: KerasTensor = InputLayer(shape, batch_size, dtype, batch_shape, name=name).output
+    tensor: KerasTensor = InputLayer(shape, batch_size, dtype, batch_shape, sparse=bool(sparse), name=name).output
     return tensor

@@ -14,10 +14,13 @@ from lamella.core.device import Array, contiguous, is_array, to_host
 from lamella.core.dtypes import floatx
 from lamella.core.errors import DTypeError, NonFiniteInputError, OutOfRangeError, ShapeError, require
 from lamella.core.operand import Concrete
+from lamella.core.sparse import SparseTensor, is_scipy_sparse
+from lamella.models.sparse_data import SparseRows, Whole, unboxed
 
 BLOCK = 1 << 16
 BLOCK_BYTES = 32 << 20
 """About this much of the data on disk is read at a time."""
+WHOLE_BATCHES = "A point cloud or a graph cannot be cut into rows: yield each as one batch from a generator."
 
 
 class Data(NamedTuple):
@@ -29,22 +32,48 @@ class Data(NamedTuple):
 
     @classmethod
     def of(cls, who: str, x: Any, y: Any = None, sample_weight: Any = None, *, lazily: bool = False) -> "Data":
-        """Checks and converts. Arrays that are already in order are not copied, nor, `lazily`, large ones on disk."""
+        """Checks and converts. Arrays that are already in order are not copied.
+
+        It is one batch, unless it is to be cut into batches `lazily`: large arrays then stay on disk.
+        """
         parts = zip(cls._fields, (x, y, sample_weight), strict=True)
         data = cls(*(_arrays(who, name, part, lazily) for name, part in parts))
         rows = {name: len(array) for name, array in data.named().items()}
         if x is None or not rows:
             raise ValueError(f"{who} got no inputs, but expected `x` to be an array, or a list or dict of them.")
-        if len(set(rows.values())) > 1:
-            raise ShapeError(
-                f"{who} got {', '.join(f'{count} rows in {name}' for name, count in rows.items())}, but expected the "
-                "same number in each.\nPut one sample on each row; pass a list only for several inputs or outputs."
-            )
-        return data
+        if len(counts := set(rows.values())) > 1:
+            linked = counts <= data.linked_sizes()
+            if lazily or not linked:
+                fix = "Put one sample on each row; pass a list only for several inputs or outputs."
+                raise ShapeError(
+                    f"{who} got {', '.join(f'{count} rows in {name}' for name, count in rows.items())}, but expected "
+                    f"the same number in each.\n{WHOLE_BATCHES if linked else fix}"
+                )
+        return data.whole() if not lazily and data.is_sparse else data
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(isinstance(x, SparseRows) for x in tree.flatten(self))
+
+    def linked_sizes(self) -> set[int]:
+        """The sizes of the sparse inputs, if their columns may stand for the rows of other inputs."""
+        inputs = tree.flatten(self.x)
+        return {size for x in inputs if isinstance(x, SparseRows) and len(inputs) > 1 for size in x.shape[:2]}
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.x, Whole)
+
+    def whole(self) -> "Data":
+        """As one batch that is not cut into rows any further."""
+        return Data(*(part if part is None else Whole(part) for part in self))
+
+    def plain(self) -> "Data":
+        return Data(*(part.content if isinstance(part, Whole) else part for part in self))
 
     def named(self) -> dict[str, Array]:
         """Each array, under a name such as `x['age']`."""
-        leaves = tree.with_paths(self._asdict())
+        leaves = tree.with_paths(self.plain()._asdict())
         return {name + "".join(f"[{key!r}]" for key in keys): array for (name, *keys), array in leaves.items()}
 
     @property
@@ -56,9 +85,10 @@ class Data(NamedTuple):
 
     def packed(self) -> Any:
         """What `train_step` gets: `x`, `(x, y)` or `(x, y, sample_weight)`."""
-        if self.sample_weight is not None:
-            return tuple(self)
-        return (self.x, self.y) if self.y is not None or isinstance(self.x, tuple) else self.x
+        x, y, sample_weight = unboxed(self)
+        if sample_weight is not None:
+            return x, y, sample_weight
+        return (x, y) if y is not None or isinstance(x, tuple) else x
 
     def split(self, fraction: float) -> tuple[range, range]:
         """The first rows, and the last `fraction` of them."""
@@ -71,7 +101,7 @@ class Data(NamedTuple):
             f"a share that leaves some of the {self.rows} rows on each side",
         )
         for name, y in Data(None, self.y).named().items():
-            if not is_stored(y) and (unseen := _classes_only_after(to_host(y), cut)):
+            if is_array(y) and not is_stored(y) and (unseen := _classes_only_after(to_host(y), cut)):
                 warnings.warn(
                     f"The classes {unseen} of {name} are only in the last {self.rows - cut} rows, which "
                     "validation_split holds out, so they are never trained on. Shuffle the rows before `fit`.",
@@ -91,12 +121,15 @@ class Data(NamedTuple):
 
     def check_finite(self, who: str, rows: Any, numbers: Any = None) -> None:
         """Raises for the first NaN or infinity among `rows`. The user knows each row by its entry in `numbers`."""
-        numbers = rows if numbers is None else numbers[rows]
         for name, array in self.named().items():
-            values = to_host(array[rows])
-            for row, *rest in np.argwhere(~np.isfinite(values))[:1].tolist():
+            chosen = np.arange(len(array)) if self.is_whole else rows
+            part = array[chosen]
+            values = part.values if isinstance(part, SparseRows) else to_host(part)
+            for at in np.argwhere(~np.isfinite(values))[:1].tolist():
+                row, *rest = part.indices[at[0]].tolist() if isinstance(part, SparseRows) else at
+                row = int(chosen[row] if numbers is None else numbers[chosen[row]])
                 raise NonFiniteInputError(
-                    f"{who} got {values[row, *rest]} in {name}, at {[int(numbers[row]), *rest]}, but expected finite "
+                    f"{who} got {values[*at]} in {name}, at {[row, *rest]}, but expected finite "
                     "numbers.\nDrop such rows or fill them in, for example with `np.nan_to_num`."
                 )
 
@@ -105,8 +138,9 @@ class Data(NamedTuple):
         require(
             isinstance(class_weight, Mapping), "fit", "class_weight", class_weight, "a dict from classes to weights"
         )
-        require(is_array(self.y), "fit", "class_weight", class_weight, "none, unless the targets are one array")
-        y = to_host(self.y)
+        y, sample_weight = (x.value.numpy() if isinstance(x, SparseRows) else x for x in self.plain()[1:])
+        require(is_array(y), "fit", "class_weight", class_weight, "none, unless the targets are one array")
+        y = to_host(y)
         one_hot = y.ndim == rank > 1 and y.shape[-1] > 1 and classes == y.shape[-1]
         labels = y.argmax(-1) if one_hot else np.rint(y[..., 0] if y.ndim > 1 and y.shape[-1] == 1 else y)
         weights = np.ones(labels.shape, floatx())
@@ -114,9 +148,10 @@ class Data(NamedTuple):
             if not isinstance(label, Real | np.bool_) or label % 1 or not 0 <= label < max(classes or math.inf, 2):
                 raise OutOfRangeError(f"fit got the key {label!r} in class_weight, but expected a class number.")
             weights[labels == label] = weight
-        if self.sample_weight is not None:
-            weights = (weights.T * to_host(self.sample_weight).T).T
-        return self._replace(sample_weight=contiguous(weights))
+        if sample_weight is not None:
+            weights = (weights.T * to_host(sample_weight).T).T
+        weighted = self.plain()._replace(sample_weight=contiguous(weights))
+        return weighted.whole() if self.is_whole else weighted
 
 
 def _odd_labels(y: Array) -> list[Any]:
@@ -149,6 +184,10 @@ def is_stored(value: Any) -> bool:
 
 
 def _arrays(who: str, name: str, value: Any, lazily: bool) -> Any:
+    if isinstance(value, SparseRows):
+        return value
+    if isinstance(value, SparseTensor) or is_scipy_sparse(value):  # first, since one format is a dict
+        return SparseRows.of(value)
     if isinstance(value, Mapping):
         return {key: _arrays(who, f"{name}[{key!r}]", item, lazily) for key, item in value.items()}
     if isinstance(value, list | tuple) and value and not tree.is_numbers(value) and not isinstance(value[0], str):

@@ -15,6 +15,7 @@ from lamella.core.errors import ArgumentError, require
 from lamella.models import data as arrays
 from lamella.models.data import Data, is_stored
 from lamella.models.py_dataset import PyDataset, fetched
+from lamella.models.sparse_data import SparseRows
 
 RUNS = 1024
 """A shuffled block from disk is drawn from this many places, since reading single rows is slow."""
@@ -30,10 +31,12 @@ class Block(NamedTuple):
     numbers: Any = None
 
     def indices(self) -> Array:
-        rows = self.rows
+        rows = range(1) if self.data.is_whole else self.rows
         return np.arange(rows.start, rows.stop, dtype=_index_type(rows.stop)) if isinstance(rows, range) else rows
 
     def taken(self) -> Data:
+        if self.data.is_whole:
+            return self.data
         return self.data.take(slice(self.rows.start, self.rows.stop) if isinstance(self.rows, range) else self.rows)
 
     def check_finite(self) -> None:
@@ -91,7 +94,7 @@ class Rows(Source):
     def __init__(self, who: str, data: Data, size: int | None, limit: int | None, span: range | None = None) -> None:
         super().__init__(who, size, limit)
         leaves = tree.flatten(data)
-        self.stored = any(map(is_stored, leaves))
+        self.stored, self.sparse = any(map(is_stored, leaves)), data.is_sparse
         self.data = data if self.stored or span is None else data.take(slice(span.start, span.stop))
         self.first, self.rows = (span.start, len(span)) if span else (0, len(leaves[0]))
         self.size = min(int(size or (math.ceil(self.rows / limit) if limit else 32)), self.rows)
@@ -106,7 +109,7 @@ class Rows(Source):
         return min(int(self.limit or whole), whole)
 
     def suspects(self) -> Block | None:
-        if self.stored:
+        if self.stored or self.sparse:
             return None
         self.data, self.weigh = self._weighed(self.data), None
         return Block(self.who, self.data, self.data.extreme_rows(self.size), self.size)
@@ -126,7 +129,21 @@ class Rows(Source):
             first = index * self.block_rows
             if index != self.loaded:
                 self.block, self.loaded = self._load(first, min(first + self.block_rows, self.rows)), index
-            yield self.block._replace(rows=self.block.rows[max(start - first, 0) : stop - first])
+            block = self.block._replace(rows=self.block.rows[max(start - first, 0) : stop - first])
+            yield from self._batches(block) if self.sparse else [block]
+
+    def _batches(self, block: Block) -> Blocks:
+        """Each as a block of its own, since they differ in their numbers of entries."""
+        for start in range(0, max(len(block.rows), 1), max(self.size, 1)):
+            rows = np.asarray(block.rows[start : start + self.size], "int64")
+            if block.data.linked_sizes() == {len(rows)}:  # a whole graph: its columns would not follow a shuffle
+                rows = np.sort(rows)
+            data = super()._weighed(block.data.take(rows)).whole()
+            numbers = rows if block.numbers is None else block.numbers[rows]
+            yield Block(self.who, data, range(len(rows)), len(rows), numbers)
+
+    def _weighed(self, data: Data) -> Data:
+        return data if self.sparse else super()._weighed(data)  # sparse targets are written out a batch at a time
 
     def _load(self, start: int, stop: int) -> Block:
         if not self.stored:
@@ -140,10 +157,12 @@ class Rows(Source):
         stretches = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
 
         def read(array: Any) -> Array:
+            if isinstance(array, SparseRows):
+                return array[numbers]
             pieces = [array[run[0] : run[-1] + 1] for run in stretches]
             return np.concatenate([piece if is_stored(array) else to_host(piece) for piece in pieces])
 
-        data = self._weighed(Data.of(self.who, *tree.map_structure(read, self.data)))
+        data = self._weighed(Data.of(self.who, *tree.map_structure(read, self.data), lazily=self.sparse))
         return Block(self.who, data, self._order(len(numbers)), self.size, numbers)
 
 

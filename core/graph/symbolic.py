@@ -18,6 +18,7 @@ from lamella.core.errors import NeedsSize, NeedsValue, ShapeError
 from lamella.core.graph.trace import Trace
 from lamella.core.naming import auto_name
 from lamella.core.operand import Operand
+from lamella.core.sparse import SparseTensor
 from lamella.core.state import using
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable, transaction
@@ -33,8 +34,8 @@ class SymbolicValueError(TypeError):
 class KerasTensor(Operand):
     """A shape and a dtype, with None for unknown sizes. Layers and `ops` on it give more of them."""
 
-    def __init__(self, shape: Any, dtype: Any = None, name: str | None = None) -> None:
-        self.shape, self.dtype = tuple(shape), standardize_dtype(dtype)
+    def __init__(self, shape: Any, dtype: Any = None, name: str | None = None, *, sparse: bool = False) -> None:
+        self.shape, self.dtype, self.sparse = tuple(shape), standardize_dtype(dtype), sparse
         self.name = name or auto_name("keras_tensor")
         self.origin: Call | None = None
         self._keras_mask: KerasTensor | None = None
@@ -77,7 +78,7 @@ class Call:
 
 def describe(x: Any) -> KerasTensor:
     """The symbolic tensor for a value, with its mask."""
-    result = KerasTensor(static(x.shape), x.dtype, name="keras_tensor")
+    result = KerasTensor(static(x.shape), x.dtype, name="keras_tensor", sparse=isinstance(x, SparseTensor))
     if (mask := getattr(x, "_keras_mask", None)) is not None:
         result._keras_mask = describe(mask)
     return result
@@ -101,6 +102,10 @@ def infer(call: Call) -> Any:
 def _infer(call: Call, assumed: dict[int, int]) -> Any:
     def stand_in(x: KerasTensor, unknown: Callable[[int], Size], make: Callable[..., Tensor]) -> Tensor:
         shape = (assumed.get(axis, unknown(axis)) if size is None else size for axis, size in enumerate(x.shape))
+        if x.sparse:
+            entries = unknown(-1)
+            indices = make((entries, x.ndim), "int32") * 0
+            return SparseTensor.unchecked(indices, make((entries,), x.dtype), tuple(shape))
         tensor = make(tuple(shape), x.dtype)
         tensor._keras_mask = None if x._keras_mask is None else stand_in(x._keras_mask, unknown, make)
         return tensor
@@ -121,7 +126,8 @@ def _infer(call: Call, assumed: dict[int, int]) -> Any:
 
 
 def _unknown_size(axis: int) -> Dim:
-    return symbol(f"axis{axis}") if axis else BATCH
+    """Axis -1 is that of a sparse tensor's entries."""
+    return symbol(f"axis{axis}" if axis > 0 else "entries") if axis else BATCH
 
 
 def _ones(shape: tuple[int, ...], dtype: str) -> Tensor:

@@ -11,7 +11,12 @@ from lamella.core.errors import NeedsRoom, ShapeError
 from lamella.core.graph.looping import FIRST_ROOM, traced_loop
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import where
-from lamella.core.ops.loops import alike, scan, tensors
+from lamella.core.ops.creation import arange
+from lamella.core.ops.indexing import gather
+from lamella.core.ops.loops import alike, in_parts, scan, tensors
+from lamella.core.ops.ragged import flatnonzero
+from lamella.core.ops.shapes import concatenate
+from lamella.core.sparse import SparseTensor
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
@@ -37,14 +42,37 @@ def cond(pred: TensorLike, true_fn: Callable[..., Any], false_fn: Callable[..., 
         return tensors((true_fn if chosen else false_fn)(*operands))
 
     def branch(function: Callable[..., Any], guard: Tensor) -> Any:
-        return traced_loop(trace, lambda *_: (None, tensors(function(*operands))), None, None, 1, lambda _: guard)[1]
+        def step(*_: None) -> tuple[None, list[Tensor]]:
+            nonlocal structure
+            leaves, structure = tree.take_apart(tensors(function(*operands)))
+            return None, leaves
+
+        structure: Any = None
+        stacks = traced_loop(trace, step, None, None, 1, lambda _: guard)[1]
+        return structure.unflatten(x[0] for x in stacks)
 
     yes, no = branch(true_fn, chosen), branch(false_fn, ~chosen)
-    (a, structure), (b, other) = tree.take_apart(yes), tree.take_apart(no)
-    if structure != other or not all(same_shape(x.shape, y.shape) for x, y in zip(a, b, strict=True)):
-        shapes = [tree.map_structure(lambda x: str(x.shape[1:]), side) for side in (yes, no)]
+    a, b = tree.flatten(yes), tree.flatten(no)
+    matched = tree.take_apart(yes)[1] == tree.take_apart(no)[1]
+    if not (matched and all(same_shape(x.shape, y.shape) for x, y in zip(a, b, strict=True))):
+        shapes = [
+            tree.map_structure(lambda x: "sparse " * isinstance(x, SparseTensor) + str(x.shape), side)
+            for side in (yes, no)
+        ]
         raise ShapeError(f"cond got {shapes[0]} from one branch and {shapes[1]} from the other, but expected the same.")
-    return structure.unflatten(where(chosen, x[0], y[0]) for x, y in zip(a, b, strict=True))
+    return tree.pack_sequence_as(yes, (_either(chosen, x, y) for x, y in zip(a, b, strict=True)))
+
+
+def _either(chosen: Tensor, x: Any, y: Any) -> Tensor:
+    if not isinstance(x, SparseTensor):
+        return where(chosen, x, y)
+    pairs = (x.indices, y.indices), (x.values, y.values)
+    if x.values.shape == y.values.shape:
+        indices, values = (where(chosen, *pair) for pair in pairs)
+    else:  # the number of entries is then a size that the data sets
+        kept = flatnonzero((arange(x.values.shape[0] + y.values.shape[0]) < x.values.shape[0]) == chosen)
+        indices, values = (gather(concatenate(pair), kept, 0) for pair in pairs)
+    return SparseTensor.unchecked(indices, values, x.shape)
 
 
 @deferrable
@@ -73,7 +101,7 @@ def while_loop(
         few = isinstance(maximum_iterations, int) and 0 <= maximum_iterations <= FIRST_ROOM
         room = trace.count("room", object()) if current.tapes and not few else None
         length = symbol(room) if room else maximum_iterations if few else ENDLESS
-        carry, _ = traced_loop(trace, step, carry, None, length, lambda carry: carry[0])
+        carry, _ = traced_loop(trace, in_parts(step), carry, None, length, lambda carry: carry[0])
         if room:
             p.check(~carry[0], carry[1], lambda _: NeedsRoom(room))
     else:

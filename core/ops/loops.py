@@ -17,6 +17,7 @@ from lamella.core.graph.symbolic import deferrable
 from lamella.core.graph.trace import Trace
 from lamella.core.ops.creation import zeros
 from lamella.core.ops.shapes import as_size, stack, unstack
+from lamella.core.sparse import SparseTensor, densified
 from lamella.core.state import current, using
 from lamella.core.tensor import Grads, Tensor
 
@@ -34,7 +35,13 @@ def alike(who: str, before: Any, after: Any) -> Any:
     """`after` as tensors in the structure of `before`, whose keys and shapes it must have. Types may only widen."""
 
     def fits(a: Tensor, b: Tensor) -> bool:
+        if isinstance(a, SparseTensor) and not (isinstance(b, SparseTensor) and fits(a.values, b.values)):
+            return False
         return promote(a.dtype, b.dtype) == b.dtype and same_shape(a.shape, b.shape)
+
+    def text(x: Tensor) -> str:
+        entries = f" with {x.values.shape[0]} entries" if isinstance(x, SparseTensor) else ""
+        return f"{x.dtype}{list(x.shape)}{entries}"
 
     def keys(structure: Any) -> list[str]:
         return [key for path in tree.with_paths(structure) for key in path if isinstance(key, str)]
@@ -45,12 +52,24 @@ def alike(who: str, before: Any, after: Any) -> Any:
         or keys(before) != keys(after)
         or not all(fits(*pair) for pair in zip(old, new, strict=True))
     ):
-        given, wanted = (tree.map_structure(lambda x: f"{x.dtype}{list(x.shape)}", tensors(x)) for x in (after, before))
+        given, wanted = (tree.map_structure(text, tensors(x)) for x in (after, before))
         raise CarryError(
             f"{who} got a carry of {given} from a step, but expected {wanted}.\n"
             "Start with the shapes and dtypes that a step returns."
         )
-    return tree.pack_sequence_as(before, new)
+    return tree.pack_sequence_as(
+        before, [b if isinstance(a, SparseTensor) else densified(b) for a, b in zip(old, new, strict=True)]
+    )
+
+
+def in_parts(step: Step) -> Step:
+    """The step with its carry taken apart, as a traced loop holds it."""
+
+    def stepped(before: Any, x: Any) -> tuple[Any, Any]:
+        after, y = step(before, x)
+        return tree.take_apart(after)[0], y
+
+    return stepped
 
 
 def _length(who: str, xs: Any, length: Any = None) -> Size:
@@ -79,7 +98,7 @@ def _scan(who: str, f: Step, init: Any, xs: Any, length: Any = None, **options: 
         return alike(who, before, after), tensors(y)
 
     if current.trace:
-        return traced_loop(current.trace, step, carry, xs, length, None, **options)
+        return traced_loop(current.trace, in_parts(step), carry, xs, length, None, **options)
     if length == 0:
         with using(trace=Trace()):
             _, y = step(tree.map_structure(placeholder, carry), tree.map_structure(slice_of, xs))
