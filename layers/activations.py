@@ -38,8 +38,13 @@ def saturating_sigmoid(x: TensorLike) -> Any:
     return ops.clip(1.2 * ops.sigmoid(x) - 0.1, 0, 1)
 
 
+def keras2_hard_sigmoid(x: TensorLike) -> Any:
+    """`clip(0.2 * x + 0.5, 0, 1)`: what Keras 2 meant by `hard_sigmoid`."""
+    return ops.clip(ops.multiply(x, 0.2) + 0.5, 0, 1)
+
+
 _registry = Registry("activation")
-for _function in linear, relu, gelu, exponential, mish, saturating_sigmoid:
+for _function in linear, relu, gelu, exponential, mish, saturating_sigmoid, keras2_hard_sigmoid:
     _registry.add(_function)
 _FROM_OPS = "elu hard_sigmoid leaky_relu log_softmax relu6 selu sigmoid silu softmax softplus softsign swish tanh"
 for _name in _FROM_OPS.split():

@@ -58,6 +58,12 @@ class Attending(Layer, _Settings):
         return random.dropout(weights, self.dropout, seed=self.seed_generator) if training and self.dropout else weights
 
 
+def _evenly_if_none(weights: Tensor, axes: Any) -> Any:
+    return ops.where(
+        ops.any(weights != 0, axes, keepdims=True), weights, 1 / ops.sum(ops.ones_like(weights), axes, True)
+    )
+
+
 class Unprojected(Attending):
     """Attention on `[query, value]` or `[query, value, key]` as they are. A masked query gives zeros."""
 
@@ -165,6 +171,12 @@ class Projected(Attending):
     _public: ClassVar[tuple[str, ...]] = ()
     """The projections whose attributes have no underscore in Keras. Weight files follow these names."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if self.built and name.endswith(("_regularizer", "_constraint")):
+            for projection in self._parts(EinsumDense):
+                setattr(projection, name, value)
+
     def _require_positive(self, *fields: str) -> None:
         for field in fields + ("sliding_window",) * (self.sliding_window is not None):
             size = getattr(self, field)
@@ -252,6 +264,8 @@ class Projected(Attending):
         scores = ops.einsum(f"{rows}z,{columns}z->{pairs}", q * q.shape[-1] ** -0.5, k)
         masks.append(None if attention_mask is None else self._fitted(attention_mask, scores, count))
         weights = self._weights(scores, masks, use_causal_mask, self.sliding_window, last)
+        if "averages" in self._habits or ("averages unless scored" in self._habits and not return_attention_scores):
+            weights = _evenly_if_none(weights, last)
         y = ops.einsum(f"{pairs},{columns}z->{rows}z", self._dropped(weights, training), v)
         y = with_mask(self._project("output", y * self._project("gate", query) if self.use_gate else y), query_mask)
         return (y, weights) if return_attention_scores else y

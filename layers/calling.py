@@ -20,6 +20,7 @@ from lamella.core.device import is_array
 from lamella.core.dims import same_shape, static
 from lamella.core.dtypes import is_float
 from lamella.core.errors import ShapeError
+from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
@@ -124,6 +125,15 @@ def as_tensors(value: Any, float_type: str | None) -> Any:
 
 def shapes_of(value: Any) -> Any:
     return tree.map_structure(lambda x: static(x.shape) if hasattr(x, "shape") else None, value)
+
+
+def symbolic_inputs(shapes: Any, dtype: str) -> Any:
+    """Symbolic tensors for a shape, or for a list or a dict of shapes."""
+    if isinstance(shapes, dict):
+        return {key: symbolic_inputs(shape, dtype) for key, shape in shapes.items()}
+    if shapes and isinstance(shapes[0], list | tuple | dict):
+        return [symbolic_inputs(shape, dtype) for shape in shapes]
+    return KerasTensor(shapes, dtype)
 
 
 def masks_of(value: Any) -> Any:

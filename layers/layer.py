@@ -5,27 +5,27 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from numbers import Integral
 from typing import Any, ClassVar
 
 from lamella.core import ops, tree
 from lamella.core.convert import TensorLike, as_tensor
-from lamella.core.device import Array, to_host
+from lamella.core.device import Array
 from lamella.core.dtypes import is_float, standardize_dtype
 from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import Call, KerasTensor, infer, record
-from lamella.core.holder import Holder, assign_all
+from lamella.core.holder import assign_all
 from lamella.core.naming import auto_name
 from lamella.core.random import SeedGenerator
 from lamella.core.state import using
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable, trial
-from lamella.layers import activations, constraints, initializers, regularizers
+from lamella.layers import activations, constraints, habits, initializers, regularizers
 from lamella.layers.calling import as_tensors, by_name, completed, masks_of, parameters, scope, shapes_of, with_masks
+from lamella.layers.calling import symbolic_inputs as symbolic_inputs
 from lamella.layers.input_spec import check_inputs
+from lamella.layers.storing import Storing
 
 _LOOKUPS: dict[str, Callable[[Any], Any]] = {
     "activation": activations.get,
@@ -43,9 +43,7 @@ def _builds_once(build: Callable[..., None]) -> Callable[..., None]:
             return build(self, *args, **kwargs)
         if self.built:
             return None
-        plain = tree.map_structure(lambda n: n if isinstance(n, Integral | str) else None, (args, kwargs))
-        held["_build_arguments"] = plain  # for files, so without symbols
-        held.setdefault("_build_config", {"input_shape": plain[0][0]} if len(args) == 1 else {})
+        self._note_build(args, kwargs)
         held["_building"], before = True, len(held["_created"])
         try:
             with using(trace=None, tapes=0):  # weights are real even when first needed in a trace
@@ -62,7 +60,7 @@ def _builds_once(build: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-class Layer(Holder):
+class Layer(Storing):
     """A computation and its weights. Subclasses create weights in `build`, and compute in `call`.
 
     Weights and layers in attributes are tracked. `call` gets `training` and `mask` if it names them.
@@ -96,6 +94,7 @@ class Layer(Holder):
     built = False
     supports_masking = False
     input_spec = None  # type: Any
+    _habits: Sequence[str] = ()
     _untracked: ClassVar[tuple[str, ...]] = ("_calls",)
 
     def __init_subclass__(cls) -> None:
@@ -117,6 +116,9 @@ class Layer(Holder):
                 setattr(self, field, lookup(getattr(self, field)))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        role, _, kind = name.rpartition("_")
+        if kind in ("regularizer", "constraint") and (weight := vars(self).get("_named", {}).get(role)) is not None:
+            setattr(weight, kind, value := _LOOKUPS[kind](value))
         super().__setattr__(name, value)
         if name == "trainable" and "_calls" in vars(self):
             for variable in self._own_variables():
@@ -173,7 +175,8 @@ class Layer(Holder):
         """A weight that follows the fields `{name}_initializer`, `{name}_regularizer` and `{name}_constraint`."""
         options = {kind: getattr(self, f"{name}_{kind}") for kind in ("initializer", "regularizer", "constraint")}
         options |= {"name": name} | overrides
-        return self.add_weight(shape, **options)
+        weight = vars(self).setdefault("_named", {})[name] = self.add_weight(shape, **options)
+        return weight
 
     def add_loss(self, loss: TensorLike) -> None:
         """Inside `call`: adds a term to the model's loss."""
@@ -190,7 +193,10 @@ class Layer(Holder):
             self._calls.append(call)
             return outputs
         try:
-            return self._apply(*self._converted(args, kwargs))
+            given = self._converted(args, kwargs)
+            if self._habits:
+                return habits.left(self._habits, given, self._apply(*habits.seen(self._habits, *given)))
+            return self._apply(*given)
         except (ShapeError, DTypeError, OutOfRangeError) as error:
             if not hasattr(error, "layer"):  # the innermost layer names itself
                 vars(error)["layer"] = self.name
@@ -208,10 +214,7 @@ class Layer(Holder):
         inputs = args[0] if args else next((named[name] for name in [*parameters(call), *named] if name in named), None)
         if self.input_spec:
             check_inputs(self, self.input_spec, inputs)
-        if "_build_config" not in vars(self):
-            dtypes = [getattr(x, "dtype", None) for x in tree.flatten(inputs)]
-            enough = all(dtypes) and named.keys() - {"training", "mask"} == set(list(named)[:1])
-            vars(self)["_build_config"] = {"input_shape": shapes_of(inputs), "dtypes": dtypes} if enough else {}
+        self._note_call(inputs, named)
         if not self.built:
             self._build_for(inputs, named)
         if scope.depth == 0 and scope.losses:
@@ -275,30 +278,6 @@ class Layer(Holder):
     def compute_output_shape(self, input_shape: Any) -> Any:
         """The shape of the output, found by tracing `call`."""
         return shapes_of(infer(Call(self, (symbolic_inputs(input_shape, self.dtype),), {})))
-
-    # For files
-
-    def get_build_config(self) -> dict[str, Any] | None:
-        """What `build_from_config` needs: the shape of the first input, if that was the only argument."""
-        return vars(self).get("_build_config") or None
-
-    def build_from_config(self, config: Mapping[str, Any]) -> None:
-        if "input_shape" not in config:
-            return
-        inputs = symbolic_inputs(config["input_shape"], self.dtype)
-        for x, dtype in zip(tree.flatten(inputs), config.get("dtypes", ()), strict=False):
-            x.dtype = standardize_dtype(dtype)
-        with suppress(NotImplementedError):  # it is built by then, and needs no `call`
-            infer(Call(self, (inputs,), {}))
-
-    def save_own_variables(self, store: Any) -> None:
-        """Puts arrays in a dict-like part of the file. Sublayers save their own."""
-        for index, variable in enumerate(self._own_variables()):
-            store[str(index)] = to_host(variable.storage())
-
-    def load_own_variables(self, store: Mapping[str, Any]) -> None:
-        variables = self._own_variables()
-        assign_all(self, variables, [store[str(index)] for index in range(len(variables))])
 
     # What it holds
 
@@ -369,12 +348,3 @@ class Layer(Holder):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} name={vars(self).get('name')}, built={self.built}>"
-
-
-def symbolic_inputs(shapes: Any, dtype: str) -> Any:
-    """Symbolic tensors for a shape, or for a list or a dict of shapes."""
-    if isinstance(shapes, dict):
-        return {key: symbolic_inputs(shape, dtype) for key, shape in shapes.items()}
-    if shapes and isinstance(shapes[0], list | tuple | dict):
-        return [symbolic_inputs(shape, dtype) for shape in shapes]
-    return KerasTensor(shapes, dtype)

@@ -23,13 +23,10 @@ class Sequential(Model):
         super().__init__(trainable=trainable, name=name)
         self._layers, self._declared, self.autocast = [], False, False
         self._tensors: list[Any] = []  # the symbolic input, then each layer's output
-        for layer in layers or ():
-            self._append(layer)
-        self._connect()
+        self._extend(layers or ())
 
     def add(self, layer: Any) -> None:
-        self._append(layer)
-        self._connect()
+        self._extend([layer])
 
     def pop(self) -> Layer:
         """Removes the last layer, and returns it."""
@@ -39,24 +36,29 @@ class Sequential(Model):
         self._connect()
         return last
 
-    def _append(self, layer: Any) -> None:
-        layer = layer.origin.function if isinstance(layer, KerasTensor) and layer.origin else layer
-        if not isinstance(layer, Layer):
-            raise TypeError(f"{self} got {layer!r}, but expected a layer.\nPass an instance, such as `Dense(8)`.")
-        if any(other.name == layer.name and other is not layer for other in self._layers):
-            raise ValueError(f"{self} already has a layer named {layer.name!r}.\nGive each layer its own name.")
-        if isinstance(layer, InputLayer):
-            if self._layers or self._tensors:
-                raise ValueError(f"{self} got an `Input` after its start, but expected at most one, first.")
-            self._tensors, self._declared = [layer.output], True
-            return
-        if not self._layers and not self._tensors and layer._sample_shape is not None:
-            self._tensors, self._declared = [Input(layer._sample_shape)], True
-        if self._tensors:
-            self._tensors = [*self._tensors, layer(self._tensors[-1])]
-        if not self.trainable:
-            layer.trainable = False
-        self._layers = [*self._layers, layer]
+    def _extend(self, more: Iterable[Any]) -> None:
+        layers, tensors = list(self._layers), list(self._tensors)
+        by_name = {layer.name: layer for layer in layers}
+        for layer in more:
+            layer = layer.origin.function if isinstance(layer, KerasTensor) and layer.origin else layer
+            if not isinstance(layer, Layer):
+                raise TypeError(f"{self} got {layer!r}, but expected a layer.\nPass an instance, such as `Dense(8)`.")
+            if by_name.setdefault(layer.name, layer) is not layer:
+                raise ValueError(f"{self} already has a layer named {layer.name!r}.\nGive each layer its own name.")
+            if isinstance(layer, InputLayer):
+                if layers or tensors:
+                    raise ValueError(f"{self} got an `Input` after its start, but expected at most one, first.")
+                tensors, self._declared = [layer.output], True
+                continue
+            if not layers and not tensors and layer._sample_shape is not None:
+                tensors, self._declared = [Input(layer._sample_shape)], True
+            if tensors:
+                tensors.append(layer(tensors[-1]))
+            if not self.trainable:
+                layer.trainable = False
+            layers.append(layer)
+        self._layers, self._tensors = layers, tensors
+        self._connect()
 
     def _connect(self) -> None:
         self.built = len(self._tensors) > 1

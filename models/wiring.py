@@ -32,7 +32,7 @@ class Wiring:
         for call in self.calls:
             if isinstance(call.function, InputLayer):
                 raise ValueError(f"{who} needs the input {call.function.name!r} for its outputs.\nAdd it to `inputs`.")
-        self.layers = self._ordered_layers()
+        self.layers, self.calls = self._in_keras_order()
         for name, count in Counter(layer.name for layer in self.layers).items():
             if count > 1:
                 raise ValueError(f"{who} has {count} layers named {name!r}, but expected each name once.\nRename them.")
@@ -40,12 +40,17 @@ class Wiring:
     def __getstate__(self) -> dict[str, Any]:
         return {"calls": self.calls} | vars(self)
 
+    def is_all_of(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether a constructor that got these arguments has only passed them on."""
+        given = tree.flatten((args, [x for name, x in kwargs.items() if name not in ("name", "trainable")]))
+        return set(map(id, given)) == set(map(id, self.flat_inputs + self.flat_outputs))
+
     def _origins(self, tensors: list[KerasTensor]) -> list[Call]:
         given = set(self.flat_inputs)
         return [x.origin for x in tensors if x.origin and x not in given]
 
-    def _ordered_layers(self) -> list[Layer]:
-        """Keras's order, on which weight files depend: deepest first, then by first visit from the outputs."""
+    def _in_keras_order(self) -> tuple[list[Layer], list[Call]]:
+        """Layers and calls, deepest first. Weight files depend on the one order, and erased masks on the other."""
         starts = [x.origin for x in self.flat_inputs if isinstance(x.origin.function, InputLayer)]
         calls = {*starts, *self.calls}
 
@@ -64,11 +69,14 @@ class Wiring:
         depth_of_call: Counter[Call] = Counter()
         depths: Counter[Any] = Counter()
         for call in reversed(starts + self.calls):
-            depths[operation(call)] = depth = max(depths[operation(call)], depth_of_call[call])
+            depths[operation(call)] = depth_of_call[call] = depth = max(depths[operation(call)], depth_of_call[call])
             for parent in parents(call.inputs):
                 depth_of_call[parent] = max(depth_of_call[parent], depth + 1)
         operations = dict.fromkeys(map(operation, [*(call for call in starts if call not in visited), *visited]))
-        return [x for x in sorted(operations, key=lambda x: -depths[x]) if isinstance(x, Layer)]
+        layers = [x for x in sorted(operations, key=lambda x: -depths[x]) if isinstance(x, Layer)]
+        by_depth = sorted(depth_of_call, key=lambda call: -depth_of_call[call])
+        steps = [call for call in by_depth if not isinstance(call.function, InputLayer)]
+        return layers, steps
 
     @property
     def output_names(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,12 +12,15 @@ import numpy as np
 
 from lamella.core import ops
 from lamella.core.config import BUILT_IN, made_from
+from lamella.core.dtypes import floatx
 from lamella.core.holder import Holder
 from lamella.core.tensor import Tensor
 from lamella.layers.layer import Layer
 from lamella.models.model import Model
 from lamella.models.saving.dialect import for_keras, from_keras
 from lamella.models.saving.names import custom_object_scope, find, module_of, registered_name
+from lamella.models.saving.refusals import check_entry
+from lamella.models.saving.settings import settings_of
 
 _shared: ContextVar[dict[Any, Any]] = ContextVar("shared")
 
@@ -50,8 +54,12 @@ def tagged(tag: str, value: Any) -> dict[str, Any]:
 
 def serialize_keras_object(obj: Any) -> Any:
     """Plain data for a layer, a model, an optimizer, a function or any other value of a config."""
+    outermost = _shared.get(None) is None
     with sharing():
-        return _encoded(obj)
+        config = _encoded(obj)
+        if outermost and isinstance(obj, Model):
+            config.update(settings=_encoded(settings_of(obj)), floatx=floatx())
+        return config
 
 
 def _encoded(obj: Any) -> Any:
@@ -92,8 +100,9 @@ def _object_config(obj: Any) -> Described:
     kind = type(obj)
     inner = for_keras(kind, obj.get_config()) if module_of(kind) else obj.get_config()
     result = _described(kind, kind.__name__, _encoded(inner))
-    if not module_of(kind):  # JSON has only lists, and Keras passes over this
-        result["tuples"] = [name for name, value in inner.items() if isinstance(value, tuple)]
+    ends = {key: inner[key] for key in ("input_layers", "output_layers")} if is_wiring(inner) else {}
+    if tuples := _tuples(ends if ends or module_of(kind) else result["config"]):
+        result["tuples"] = tuples  # JSON has only lists, and Keras passes over this
     if _builds_itself(obj) and (built := obj.get_build_config()):
         result["build_config"] = _encoded(built)
     if isinstance(obj, Model) and (compiled := obj.get_compile_config()):
@@ -105,6 +114,24 @@ def _object_config(obj: Any) -> Described:
     return result
 
 
+def _tuples(x: Any) -> list[list[Any]]:
+    """The path to each tuple, innermost first."""
+    if isinstance(x, Described) or not isinstance(x, dict | list | tuple):
+        return []
+    items = x.items() if isinstance(x, dict) else enumerate(x)
+    return [[key, *path] for key, item in items for path in _tuples(item)] + [[]] * isinstance(x, tuple)
+
+
+def _with_tuples(x: Any, paths: list[list[Any]]) -> Any:
+    below = defaultdict(list)
+    for key, *rest in filter(None, paths):
+        below[key].append(rest)
+    x = dict(x) if isinstance(x, dict) else list(x)
+    for key, rests in below.items():
+        x[key] = _with_tuples(x[key], rests)
+    return tuple(x) if [] in paths else x
+
+
 def deserialize_keras_object(config: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
     """The object for plain data. It names only lamella's classes and functions, and those that the user gave."""
     with custom_object_scope(custom_objects), sharing():
@@ -112,6 +139,7 @@ def deserialize_keras_object(config: Any, custom_objects: Mapping[str, Any] | No
 
 
 def _decoded(config: Any) -> Any:
+    check_entry(config)
     match config:
         case {"class_name": "__numpy__" | "__tensor__" as tag, "config": {"value": value, "dtype": dtype}}:
             return (np.array if tag == "__numpy__" else ops.array)(value, np.dtype(dtype).name)
@@ -121,12 +149,9 @@ def _decoded(config: Any) -> Any:
             return slice(ends["start"], ends["stop"], ends["step"])
         case {"class_name": "__ellipsis__"}:
             return ...
-        case {"class_name": "__lambda__"}:
-            raise ValueError(
-                "The config holds the code of a lambda, and lamella runs no code from a file.\n"
-                "Build the model in Python, and call `load_weights` with this file."
-            )
-        case {"class_name": "DTypePolicy" | "FloatDTypePolicy", "config": {"name": name}}:
+        case {"class_name": "__bytes__", "config": {"value": str(text)}}:
+            return text.encode()
+        case {"class_name": "DTypePolicy" | "FloatDTypePolicy" | "Policy", "config": {"name": name}}:
             return name
         case {"class_name": "function", "config": str(name)}:
             return getattr(config, "origin", None) or find(name, config.get("module"))
@@ -147,13 +172,9 @@ def _object(config: Mapping[str, Any]) -> Any:
     kind = getattr(config, "origin", None) or find(name, config.get("module"))
     if not isinstance(kind, type):
         raise ValueError(f"The config has {name!r} as a class, but it is a function.")
-    arguments = config["config"]
-    if not is_wiring(arguments):
-        arguments = _decoded(arguments)
-        arguments |= {name: tuple(arguments[name]) for name in config.get("tuples", ())}
+    arguments = _with_tuples(config["config"], config.get("tuples", []))
+    arguments = arguments if is_wiring(arguments) else _decoded(arguments)
     if module_of(kind):
-        if isinstance(arguments.get("vocabulary"), str):
-            raise ValueError(f"The config of a {name} names a file of words, but may not lead to another file.")
         arguments = from_keras(kind, arguments)
     result = made_from(kind, arguments)
     if config.get("build_config") and _builds_itself(result):

@@ -1,24 +1,24 @@
-"""Making a model from a file, or filling one with a file's weights."""
+"""Making a model from a file, or filling one with a file's weights. What a file is shows in it, not in its name."""
 
 import json
 import os
-import warnings
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from graphlib import CycleError
 from pathlib import Path
 from typing import Any
 
 from lamella.core.dtypes import floatx, set_floatx
-from lamella.core.errors import require
 from lamella.core.state import using
-from lamella.layers import Masking, MultiHeadAttention
 from lamella.models.model import Model
-from lamella.models.saving.archive import opened
+from lamella.models.saving.archive import KERAS_VERSION, opened, read_any_weights
 from lamella.models.saving.configs import deserialize_keras_object
+from lamella.models.saving.legacy import Version, keep_habits, upgraded, version_of
+from lamella.models.saving.legacy_weights import is_keras2_h5, read_keras2_h5, resume_from_archive, text_of
 from lamella.models.saving.names import custom_object_scope
+from lamella.models.saving.refusals import check_config
 from lamella.models.saving.settings import apply_settings, build_from_settings
-from lamella.models.saving.weights import read_weights
+from lamella.models.saving.weights import hdf5, read_weights
 
 _SPARE_VALUES = 1 << 26
 """How many numbers a model may hold beyond its file's, for such state as its metrics'."""
@@ -30,47 +30,85 @@ def load_model(
     compile: bool = True,
     safe_mode: bool = True,
 ) -> Model:
-    """The model in a `.keras` file from lamella or Keras 3. No code in a file is run, whatever `safe_mode` says."""
+    """The model in a `.keras` file, or in Keras 2's `.h5`. No code in a file is run, whatever `safe_mode` says."""
     path = Path(filepath).expanduser()
-    expected = "a `.keras` file. For one of weights, build the model and call `load_weights`"
-    require(path.suffix not in (".h5", ".hdf5"), "load_model", "filepath", str(filepath), expected)
+    if _is_hdf5(path):
+        return _from_h5(path, custom_objects, compile)
     with opened(path) as (config, weights, metadata):
+        version = version_of(metadata.get("keras_version"))
         config = config if compile else config | {"compile_config": None}
         with using(allowance=[weights.seek(0, os.SEEK_END) + _SPARE_VALUES]):
-            model = _model(config, custom_objects, path)
+            model = _model(config, version, custom_objects, path)
+        if version >= (3,) or not model.optimizer:
+            read_weights(model, weights, path)
+            return model
+        optimizer, model.optimizer = model.optimizer, None  # its state is in Keras 2's order
         read_weights(model, weights, path)
-    if "lamella_format" not in metadata and _keras_loses_masks(model):
-        warnings.warn(
-            f"{path} has masks that Keras can lose at attention and recurrent layers. lamella keeps them, so "
-            "predictions for padded inputs may differ from Keras's. Check them, or train on.",
-            stacklevel=2,
-        )
+        model.optimizer = optimizer
+        with hdf5(weights, path) as root:
+            resume_from_archive(model, root, path)
     return model
 
 
-def _keras_loses_masks(model: Model) -> bool:
-    parts = model._flatten_layers()
-    masks = any(isinstance(x, Masking) or getattr(x, "mask_zero", False) for x in parts)
-    return masks and any(isinstance(x, MultiHeadAttention) or getattr(x, "return_sequences", False) for x in parts)
+def _is_hdf5(path: Path) -> bool:
+    import h5py
+
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:  # HDF5 would also find a weights file that lies inside a zip
+        return file.read(2) != b"PK" and bool(h5py.is_hdf5(path))
 
 
-def load_weights(model: Model, filepath: str | os.PathLike[str]) -> None:
+def _from_h5(path: Path, custom_objects: Mapping[str, Any] | None, compile: bool) -> Model:
+    with path.open("rb") as file, hdf5(file, path) as root:
+        if "model_config" not in root.attrs:
+            raise ValueError(f"{path} holds only weights, but expected a model.\nBuild it, and call `load_weights`.")
+        with _reading(path):
+            config = dict(json.loads(text_of(root.attrs["model_config"])))
+            if compile and "training_config" in root.attrs:
+                config["compile_config"] = json.loads(text_of(root.attrs["training_config"]))
+        with using(allowance=[path.stat().st_size + _SPARE_VALUES]):
+            model = _model(config, version_of(text_of(root.attrs.get("keras_version"))), custom_objects, path)
+        read_keras2_h5(model, root, path, resume=True)
+    return model
+
+
+def load_weights(model: Model, filepath: str | os.PathLike[str], skip_mismatch: bool = False) -> None:
     path = Path(filepath).expanduser()
-    with ExitStack() as stack:
-        file = stack.enter_context(opened(path))[1] if path.suffix == ".keras" else stack.enter_context(path.open("rb"))
-        read_weights(model, file, path)
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(4) == b"\x89HDF":  # lamella's own begin with a checksum, which need not be summed twice
+                with hdf5(file, path) as root:
+                    if is_keras2_h5(root):
+                        return read_keras2_h5(model, root, path, skip_mismatch)
+    return read_any_weights(model, path, skip_mismatch)
 
 
 def model_from_json(json_string: str, custom_objects: Mapping[str, Any] | None = None) -> Model:
-    """The model that `to_json` described, with new weights."""
-    return _model(dict(json.loads(json_string)), custom_objects, "The JSON text")
+    """The model that `to_json` described, here or in Keras 2 or 3, with new weights."""
+    with _reading("The JSON text"):
+        config = dict(json.loads(json_string))
+    version = config.get("keras_version", KERAS_VERSION if "module" in config else "2")
+    return _model(config, version_of(version), custom_objects, "The JSON text")
 
 
-def _model(config: Any, custom_objects: Mapping[str, Any] | None, source: object) -> Model:
+@contextmanager
+def _reading(source: object) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, CycleError, LookupError, RecursionError, TypeError) as error:
+        if type(error).__module__.startswith("lamella."):
+            raise
+        raise ValueError(f"{source} has a config that is incomplete, circular or too deep: {error!r}.") from error
+
+
+def _model(config: Any, version: Version, custom_objects: Mapping[str, Any] | None, source: object) -> Model:
     settings, usual = config.get("settings"), floatx()
     try:
         set_floatx(config.get("floatx", usual))  # for the layers that constructors make
-        with custom_object_scope(custom_objects):
+        with _reading(source), custom_object_scope(custom_objects):
+            check_config(config)
+            config = config if settings else upgraded(config, version)
             model = deserialize_keras_object(config | {"build_config": None, "compile_config": None})
             if not isinstance(model, Model):
                 raise ValueError(f"{source} describes a {type(model).__name__}, but expected a model.")
@@ -79,9 +117,10 @@ def _model(config: Any, custom_objects: Mapping[str, Any] | None, source: object
                 model.build_from_config(config["build_config"])
             if config.get("compile_config"):
                 model.compile_from_config(config["compile_config"])
-        apply_settings(model, settings or {})
-    except (CycleError, LookupError, RecursionError) as error:
-        raise ValueError(f"{source} has a config that is incomplete, circular or too deep: {error!r}.") from error
+            if settings:
+                apply_settings(model, settings)
+            else:
+                keep_habits(model, version)
     finally:
         set_floatx(usual)
     return model

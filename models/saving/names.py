@@ -14,7 +14,6 @@ from lamella.models.model import Functional
 
 T = TypeVar("T")
 _MODULES = {"loss": "keras.losses", "schedule": "keras.optimizers.schedules"}
-_FORMER_NAMES = {"OrthogonalInitializer": "Orthogonal", "IdentityInitializer": "Identity"}
 _registered: dict[str, Any] = {}
 _in_scope: ContextVar[Mapping[str, Any]] = ContextVar("custom_objects")
 
@@ -66,6 +65,11 @@ def registered_name(item: Any) -> str:
     return next((name for name, x in _registered.items() if x is item), item.__name__)
 
 
+def is_custom(name: str) -> bool:
+    custom = _registered | dict(_in_scope.get({}))
+    return name in custom or name.rpartition(">")[2] in custom
+
+
 def find(name: str, module: str | None) -> Any:
     """A user's class never resolves to one of lamella's that has the same name."""
     custom = _registered | dict(_in_scope.get({}))
@@ -73,7 +77,6 @@ def find(name: str, module: str | None) -> Any:
     if (parts[0] != "keras" or not module) and (found := custom.get(name, custom.get(name.rpartition(">")[2]))):
         return found
     if parts[0] in ("keras", "builtins"):
-        name = _FORMER_NAMES.get(name, name)
         nearest_first = sorted(_own(), key=lambda x: (x != module, x.rpartition(".")[2] not in parts[1:]))
         for known in map(_own().__getitem__, nearest_first):
             if name in known:

@@ -19,12 +19,21 @@ from lamella.models.sequential import Sequential
 from lamella.models.wiring import Wiring
 
 _OP_MODULES = {
-    "core": "cast stop_gradient slice slice_update scatter_update",
-    "math": "rsqrt erf logsumexp top_k segment_sum",
+    "core": "cast convert_to_tensor scatter_update slice slice_update stop_gradient unstack",
+    "image": "affine_transform extract_patches resize",
+    "linalg": "norm",
+    "math": "erf logsumexp rsqrt segment_sum top_k view_as_complex view_as_real",
+    "nn": """average_pool binary_crossentropy categorical_crossentropy dot_product_attention max_pool normalize
+        sparse_categorical_crossentropy""",
 }
-"""Where Keras keeps an op that is in neither its `numpy` nor its `nn`."""
-_OPERANDS = "x", "x1", "x2", "y", "condition", "indices", "key"
+"""Where Keras keeps an op that is not in its `numpy`, nor an activation or a convolution."""
+_OPERANDS = """
+    bias condition constant_values data depthwise_kernel images indices inputs kernel key mask output pointwise_kernel
+    query scale segment_ids start start_indices stop target transform updates value x x1 x2 xs y
+""".split()
 """Arguments that Keras gives to an op's call even when they are constants."""
+_COMPOSED = {"ones_like": ops.ones_like, "zeros_like": ops.zeros_like}
+"""Steps of a model in Keras, which lamella records as the ops that they are made of."""
 
 
 def _first_call(layer: Any) -> int:
@@ -35,6 +44,7 @@ def _first_call(layer: Any) -> int:
 def wiring_config(wiring: Wiring) -> dict[str, Any]:
     entries: dict[Any, dict[str, Any]] = {}
     places: dict[KerasTensor, list[Any]] = {}
+    given = set(wiring.flat_inputs)
 
     def argument(x: Any) -> Any:
         if isinstance(x, KerasTensor):
@@ -45,7 +55,7 @@ def wiring_config(wiring: Wiring) -> dict[str, Any]:
 
     def end(x: Any) -> list[Any]:
         name, call, output = places[x]
-        return [name, call + (0 if x in set(wiring.flat_inputs) else _first_call(x.origin.function)), output]
+        return [name, call + (0 if x in given else _first_call(x.origin.function)), output]
 
     def add(key: Any, config: Any, name: str) -> None:
         entries[key] = config
@@ -77,11 +87,13 @@ def _op_config(call: Call, name: str) -> tuple[dict[str, Any], tuple[Any, ...], 
     given = signature.bind(*call.args, **call.kwargs).arguments
     if op == "get_item" and isinstance(given["key"], list):
         given["key"] = (given["key"],)  # the outer list will be read as a tuple
+    if op == "einsum":
+        return _op_entry(op, {"name": name, "subscripts": call.args[0]}), call.args[1:], {}
     operands, settings = [], {"name": name}
     others: dict[str, Any] = {}
     for (key, x), expected in zip(given.items(), signature.parameters, strict=False):
         holds_tensors = any(isinstance(item, KerasTensor) for item in tree.flatten(x))
-        is_operand = holds_tensors or key in _OPERANDS
+        is_operand = holds_tensors or key in _OPERANDS or (op, key) == ("full_like", "fill_value")
         if signature.parameters[key].kind is inspect.Parameter.VAR_POSITIONAL:
             return _op_entry(op, {"name": name}), call.args, call.kwargs
         if is_operand and key == expected and len(settings) == 1:
@@ -94,7 +106,7 @@ def _op_config(call: Call, name: str) -> tuple[dict[str, Any], tuple[Any, ...], 
 def _op_entry(op: str, settings: dict[str, Any]) -> dict[str, Any]:
     usual = "nn" if OPS[op].__module__ in (ops.relu.__module__, ops.conv.__module__) else "numpy"
     module = next((module for module, names in _OP_MODULES.items() if op in names.split()), usual)
-    name = op.title().replace("_", "")
+    name = "".join(map(str.capitalize, op.split("_")))
     config = serialize_keras_object(settings)
     return {"module": f"keras.src.ops.{module}", "class_name": name, "config": config, "registered_name": name}
 
@@ -105,11 +117,13 @@ def _operation(entry: Mapping[str, Any]) -> Callable[..., Any]:
         if not isinstance(layer, Layer):
             raise ValueError(f"The config has {layer!r} among its layers, but expected a layer or an op.")
         return layer
-    by_class = {name.replace("_", ""): op for name, op in OPS.items()}
+    by_class = {name.replace("_", ""): op for name, op in (OPS | _COMPOSED).items()}
     if (name := entry["class_name"].lower()) not in by_class:
         raise ValueError(unknown("op", name, by_class))
     settings, op = deserialize_keras_object(entry["config"]), by_class[name]
     settings.pop("name", None)
+    if "subscripts" in settings:
+        return partial(op, settings["subscripts"])
     known = inspect.signature(op).parameters
     if "dtype" not in known:
         settings.pop("dtype", None)
@@ -120,13 +134,20 @@ def wired(config: Mapping[str, Any]) -> tuple[Any, Any]:
     """The symbolic inputs and outputs that a config describes."""
     with sharing():
         operations = {entry["name"]: _operation(entry) for entry in config["layers"]}
+    if len(operations) < len(config["layers"]):
+        raise ValueError("The config has two layers of one name, but expected each name once.")
     results: dict[str, list[Any]] = defaultdict(list)
     results |= {name: [[x.output]] for name, x in operations.items() if isinstance(x, InputLayer)}
+
+    def result(name: str, call: int, output: int) -> Any:
+        if not (0 <= call < len(results[name]) and 0 <= output < len(results[name][call])):
+            raise LookupError(f"output {output} of call {call} of {name!r}")
+        return results[name][call][output]
 
     def argument(x: Any) -> Any:
         match x:
             case {"class_name": "__keras_tensor__", "config": {"keras_history": [name, call, output]}}:
-                return results[name][call][output]
+                return result(name, call, output)
             case {"class_name": "__tuple__", "config": items}:
                 return tuple(map(argument, items))
             case list():
@@ -146,10 +167,14 @@ def wired(config: Mapping[str, Any]) -> tuple[Any, Any]:
     def ends(x: Any) -> Any:
         match x:
             case [str(name), call, output]:
-                return results[name][call - _first_call(operations[name])][output]
+                return result(name, call - _first_call(operations[name]), output)
+            case {"class_name": "__tuple__", "config": items}:
+                return tuple(map(ends, items))
+            case str():
+                raise LookupError(x)
             case dict():
                 return {key: ends(item) for key, item in x.items()}
-        return list(map(ends, x))
+        return type(x)(map(ends, x))
 
     inputs = ends(config["input_layers"])
     return inputs, ends(config["output_layers"])

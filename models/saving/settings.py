@@ -1,8 +1,12 @@
-"""What no constructor's arguments tell: how each layer was built, and what is frozen or spared from decay."""
+"""What no constructor's arguments tell: how each layer was built, and what was frozen or changed since."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from lamella.core.config import BUILT_IN
 from lamella.core.holder import Holder
 from lamella.layers.layer import Layer
 from lamella.models.model import Model
@@ -11,17 +15,58 @@ from lamella.optim.optimizer import Optimizer
 
 
 def settings_of(model: Model) -> dict[str, Any]:
-    """Plain data, by each part's path in a weights file. Parents come first."""
+    """By each part's path in a weights file. Parents come first."""
     settings: dict[str, Any] = {}
     for path, part in layout(model).items():
         if isinstance(part, Layer):
             learning = [variable.trainable for variable in part._own_variables()]
             settings[path] = {"trainable": part.trainable, "learning": learning, "built": part.built}
-            settings[path]["build"] = vars(part).get("_build_arguments")
+            settings[path] |= {"build": _build_arguments(part), "habits": part._habits, "now": _attributes(part)}
         elif isinstance(part, Optimizer):
             variables, names = part._undecayed
             settings[path] = {"undecayed": [[i for i, x in enumerate(model.weights) if x in variables], names]}
     return settings
+
+
+def _build_arguments(layer: Layer) -> Any:
+    record = vars(layer).get("_build_record", {})
+    has_own = type(layer).build not in (Layer.build, Model.build) and "input_shape" in record
+    return record.get("arguments", ([record["input_shape"]], {}) if has_own else None)
+
+
+def _argument_names(layer: Layer) -> set[str]:
+    """Those of hand-written constructors. A field's present value is in the config."""
+    constructors = [vars(kind)["__init__"] for kind in type(layer).__mro__ if "__init__" in vars(kind)]
+    names = {name for x in constructors if not hasattr(x, "from_fields") for name in _names(x)}
+    return (names & vars(layer).keys()) - {*layer._always_configured}
+
+
+def _names(constructor: Any) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(constructor), "__code__", None)
+    return code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
+
+
+def _attributes(layer: Layer) -> dict[str, Any]:
+    """The present values of the attributes that are named for arguments, if they are plain or lamella's own."""
+
+    def is_plain(x: Any) -> bool:
+        if isinstance(x, dict):
+            return type(x) is dict and all(isinstance(key, str) and is_plain(item) for key, item in x.items())
+        if type(x) in (list, tuple):
+            return all(map(is_plain, x))
+        origin = x if inspect.isfunction(x) else type(x)
+        own = BUILT_IN.get(origin.__name__) is origin and not isinstance(x, Holder)
+        return isinstance(x, str | int | float | np.number | np.bool_ | None) or own
+
+    return {name: _tagged(x) for name in sorted(_argument_names(layer)) if is_plain(x := vars(layer)[name])}
+
+
+def _tagged(x: Any) -> Any:
+    """JSON has only lists."""
+    if isinstance(x, list | tuple):
+        items = list(map(_tagged, x))
+        return items if isinstance(x, list) else {"class_name": "__tuple__", "config": items}
+    return {key: _tagged(item) for key, item in x.items()} if isinstance(x, dict) else x
 
 
 def build_from_settings(model: Model, settings: Mapping[str, Any]) -> bool:
@@ -51,6 +96,8 @@ def _shapes(x: Any, several: bool = False) -> Any:
 
 
 def apply_settings(model: Model, settings: Mapping[str, Any]) -> None:
+    from lamella.models.saving.configs import deserialize_keras_object
+
     for path, part in layout(model).items():
         if not (saved := settings.get(path)):
             continue
@@ -59,5 +106,8 @@ def apply_settings(model: Model, settings: Mapping[str, Any]) -> None:
             part.exclude_from_weight_decay([model.weights[index] for index in indices], names)
         else:
             vars(part)["trainable"] = saved["trainable"]  # an assignment would pass it on
+            part._habits = tuple(saved["habits"])
+            for name in saved["now"].keys() & _argument_names(part):
+                setattr(part, name, deserialize_keras_object(saved["now"][name]))
             for variable, learning in zip(part._own_variables(), saved["learning"], strict=False):
                 variable.trainable = learning

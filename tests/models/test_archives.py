@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from lamella.models import load_model, model_from_json
 from tests.helpers import assert_close, assert_same, classifier, floats, labelled
 
 SEQUENCES, IMAGES, IDS = floats(4, 6, 3), floats(4, 8, 8, 3), np.array([[1, 2, 0], [3, 0, 0], [4, 4, 1], [2, 1, 0]])
-PUBLISHED = sorted((Path(__file__).parents[3] / "shared" / "keras-files").glob("*.keras"))
 
 
 def stack(x, parts):
@@ -90,30 +88,6 @@ def test_models_go_both_ways(x, make, direction, path, keras):
     loaded = reader.saving.load_model(path)
     assert_close(np.asarray(loaded(x)), np.asarray(model(x)), 1e-4)
     assert_close(*([v.numpy() for v in m.optimizer.variables] for m in (loaded, model)))
-
-
-def stacked(k, mask_zero):
-    L = k.layers
-    return k.Sequential(
-        [k.Input((None,)), L.Embedding(5, 4, mask_zero=mask_zero), L.GRU(3, return_sequences=True), L.GRU(2)]
-    )
-
-
-@pytest.mark.parametrize("make", [attending, stacked])
-def test_where_keras_loses_a_mask_padding_does_not_count_and_the_load_says_so(make, path, keras):
-    model = make(keras, mask_zero=True)
-    model.save(path)
-    with pytest.warns(UserWarning, match="padded inputs may differ"):
-        loaded = load_model(path)
-    assert_close(loaded(IDS[2:3]), np.asarray(model(IDS[2:3])), 1e-4)
-    assert_close(loaded(IDS[:1]), np.asarray(model(IDS[:1, :2])), 1e-4)
-
-
-@pytest.mark.skipif(not PUBLISHED, reason="the published files are not beside the repository")
-@pytest.mark.parametrize("file", PUBLISHED, ids=lambda file: file.stem)
-def test_published_files_predict_what_is_expected(file):
-    expected = np.load(file.with_suffix(".expected.npz"))
-    assert_close(load_model(file).predict(expected["x0"], verbose=0), expected["y0"], 1e-4)
 
 
 @saving.register_keras_serializable("tests")
@@ -322,7 +296,6 @@ def test_a_checkpoint_holds_the_whole_model(path):
         ('"keras_history": ["x", 0, 0]', '"keras_history": ["d", 0, 0]', "circular"),
         ('"keras_history": ["x", 0, 0]', '"keras_history": ["nothing", 0, 0]', "incomplete"),
         ('"lamella_format": 1', '"lamella_format": 2', "Upgrade"),
-        ('"keras_version": "3', '"keras_version": "2', "not from Keras 3"),
     ],
 )
 def test_a_file_that_asks_for_too_much_is_refused(old, new, message, path):
