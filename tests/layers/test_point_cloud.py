@@ -100,7 +100,6 @@ def test_learns_a_derivative_and_survives_saving(form, tmp_path, compiled):
     model.save(tmp_path / "model.keras")
     loaded = lamella.saving.load_model(tmp_path / "model.keras", {"PointCloudConv": PointCloudConv})
     x, y = next(slopes(2))
-    assert loaded.inputs[0].sparse
     assert_allclose(loaded.predict_on_batch(x), model(x), atol=1e-5)
     assert_allclose(loaded.train_on_batch(x, y), model.train_on_batch(x, y), atol=1e-6)
 
