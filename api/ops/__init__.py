@@ -46,6 +46,7 @@ from lamella.core.ops.shapes import (
     swapaxes, tile, transpose, unstack,
 )
 from lamella.core.ops.signals import wpe_filter
+from lamella.core.ops.sparse import sparse_from_features
 from lamella.core.ops.statistics import average_impurity, average_shifted_histogram, gini_impurity, variance_impurity
 from lamella.ops import linalg, nn
 from lamella.ops import image as image
@@ -68,8 +69,8 @@ __all__ = [
     "real", "reciprocal", "recurrent", "relu", "relu6", "reorder_indices_by_phi", "repeat", "reshape", "roll", "round",
     "rsqrt", "scan", "scatter_update", "segment_sum", "selu", "separable_conv", "set_diag", "shape", "sigmoid", "sign",
     "silu", "simplex_integral", "sin", "size", "slice", "slice_update", "softmax", "softplus", "softsign", "sort",
-    "sparse_categorical_crossentropy", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
-    "subtract", "sum", "swapaxes", "swish", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k",
-    "top_kth", "transpose", "tril", "triu", "true_divide", "unstack", "var", "variance_impurity", "vectorized_map",
-    "view_as_complex", "view_as_real", "where", "while_loop", "wpe_filter", "zeros", "zeros_like",
+    "sparse_categorical_crossentropy", "sparse_from_features", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "stop_gradient", "subtract", "sum", "swapaxes", "swish", "take", "take_along_axis", "tan", "tanh", "tensordot",
+    "tile", "top_k", "top_kth", "transpose", "tril", "triu", "true_divide", "unstack", "var", "variance_impurity",
+    "vectorized_map", "view_as_complex", "view_as_real", "where", "while_loop", "wpe_filter", "zeros", "zeros_like",
 ]

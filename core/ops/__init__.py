@@ -23,4 +23,5 @@ from lamella.core.ops.reductions import *
 from lamella.core.ops.scatter import *
 from lamella.core.ops.shapes import *
 from lamella.core.ops.signals import *
+from lamella.core.ops.sparse import *
 from lamella.core.ops.statistics import *

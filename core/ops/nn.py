@@ -112,7 +112,7 @@ def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
 @deferrable
 def one_hot(x: TensorLike, num_classes: Any, axis: int = -1, dtype: Any = None, sparse: bool = False) -> Tensor:
     """Marks class `x` along a new axis. A class out of range marks none."""
-    require(not sparse, "one_hot", "sparse", sparse, "False: tensors are dense")
+    require(not sparse, "one_hot", "sparse", sparse, "False: its result is dense")
     marks = expand_dims(as_tensor(x), -1) == p.Iota(num_classes, "int32")()
     return moveaxis(p.cast(marks, standardize_dtype(dtype)), -1, axis)
 

@@ -158,6 +158,11 @@ def blurred(v):
     return v
 
 
+def from_features(x):
+    ids = lamella.SparseTensor([[0, 0], [0, 1], [1, 0]], [2, 0, 1], (2, 2))
+    return ops.sparse_from_features(ids, ids.with_values(x), (2, 3), densify=True, default=9)
+
+
 @lamella.custom_gradient
 def softplus_by_rule(x):
     return ops.log(1 + ops.exp(x)), lambda upstream: upstream * ops.sigmoid(x)
@@ -487,4 +492,5 @@ CASES = {
         lambda x: ops.permutohedral_blur(ops.pad(x, [(1, 1), (0, 0)]), NEIGHBORS),
         lambda x: blurred(np.pad(x, [(1, 1), (0, 0)])),
     ),
+    "sparse_from_features": Case(from_features, lambda x: np.array([[x[1], 9, x[0]], [9, x[2], 9]]), [(3,)]),
 }
