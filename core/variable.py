@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lamella.core import primitives as p
+from lamella.core.config import Configurable
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.device import Array, allocate, to_device
 from lamella.core.dims import same_shape
@@ -36,6 +38,8 @@ class Variable(Concrete):
 
     made = 0
     """How many there have been."""
+    _pending: Any = None
+    _device, _lent = "", False
 
     def __init__(
         self,
@@ -52,16 +56,27 @@ class Variable(Concrete):
             if shape is None or None in tuple(shape):
                 raise ShapeError(f"Variable {self.name!r} got shape={shape}, but expected every size to be known.")
             shape = tuple(map(int, shape))
-            with using(trace=None, tapes=0):
-                initializer = initializer(shape, dtype=standardize_dtype(dtype))
-        first = as_tensor(initializer, dtype)
-        self.shape = first.shape if shape is None else tuple(shape)
-        self.dtype = floatx() if dtype is None and is_float(first.dtype) else first.dtype
+            if current.allowance and dtype is not None and isinstance(initializer, Configurable):
+                self._pending = initializer  # a file is about to give the value
+            else:
+                initializer = _first_value(initializer, shape, dtype)
+        if self._pending:
+            self.shape, self.dtype = shape, standardize_dtype(dtype)
+        else:
+            first = as_tensor(initializer, dtype)
+            self.shape = first.shape if shape is None else tuple(shape)
+            self.dtype = floatx() if dtype is None and is_float(first.dtype) else first.dtype
+            self._take(self._checked(first))
         self._arrival = next(arrivals)
         self.trainable = self.made_trainable = bool(trainable)
         self.regularizer: Callable[[Any], Tensor] | None = None
         self.constraint: Callable[[Any], Tensor] | None = None
-        self._replace(self._checked(first).numpy())
+
+    @cached_property
+    def _storage(self) -> Array:
+        """Reached only if the first value was put off, and is needed after all."""
+        self._take(self._checked(_first_value(self._pending, self.shape, self.dtype)))
+        return self._storage
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("trainable", "regularizer", "constraint") and vars(self).get(name, value) is not value:
@@ -88,7 +103,7 @@ class Variable(Concrete):
         if current.stand_ins:
             current.stand_ins.pop(self, None)
         self._note_in_journal()
-        self._replace(tensor.numpy() if tensor.array is None else tensor.array)
+        self._take(tensor)
         return self
 
     def assign_add(self, value: TensorLike) -> Variable:
@@ -101,6 +116,12 @@ class Variable(Concrete):
         """The array itself, on the current device. It is copied before a write if tensors share it."""
         if (writable and (self._note_in_journal() or self._lent)) or self._device != current.device:
             self._replace(self._storage)
+        return self._storage
+
+    def _blank(self) -> Array:
+        """Storage of its own, for a caller that will overwrite all of it."""
+        if self._note_in_journal() or self._lent or self._device != current.device:
+            self._storage, self._device, self._lent = allocate(self.shape, self.dtype), current.device, False
         return self._storage
 
     def _checked(self, value: TensorLike) -> Tensor:
@@ -124,6 +145,9 @@ class Variable(Concrete):
         self._lent = True
         return storage
 
+    def _take(self, tensor: Tensor) -> None:
+        self._replace(tensor.numpy() if tensor.array is None else tensor.array)
+
     def _replace(self, array: Array) -> None:
         storage = allocate(self.shape, self.dtype)
         storage[...] = to_device(array)
@@ -131,7 +155,7 @@ class Variable(Concrete):
         self._lent = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_storage": self.numpy()}
+        return vars(self) | {"_storage": self.numpy(), "_pending": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -139,6 +163,11 @@ class Variable(Concrete):
 
     def __repr__(self) -> str:
         return f"<Variable path={self.path}, shape={self.shape}, dtype={self.dtype}>"
+
+
+def _first_value(initializer: Any, shape: Any, dtype: Any) -> TensorLike:
+    with using(trace=None, tapes=0):
+        return initializer(shape, dtype=standardize_dtype(dtype))
 
 
 @contextmanager

@@ -172,17 +172,24 @@ class Model(Trainer):
 
         save_model(self, filepath, overwrite)
 
-    def save_weights(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
+    def save_weights(
+        self, filepath: str | os.PathLike[str], overwrite: bool = True, max_shard_size: float | None = None
+    ) -> None:
         """Writes the weights and the optimizer's state to a `.weights.h5` file, which Keras can read.
 
         The path holds the old file or the whole new one, whatever happens meanwhile.
         """
         from lamella.models.saving.weights import save_weights
 
+        expected = "None: shards cannot be replaced all at once, and one file of any size needs no more memory"
+        require(max_shard_size is None, "save_weights", "max_shard_size", max_shard_size, expected)
         save_weights(self, filepath, overwrite)
 
     def load_weights(self, filepath: str | os.PathLike[str], skip_mismatch: bool = False) -> None:
-        """Reads a `.weights.h5` or `.keras` file. If it is damaged or does not fit, nothing changes."""
+        """Reads the weights in any of Keras's files. If it is damaged or does not fit, nothing changes.
+
+        With `skip_mismatch`, the layers that do not fit stay as they are, and a warning names them.
+        """
         from lamella.models.saving.loading import load_weights
 
         load_weights(self, filepath, *[True] * bool(skip_mismatch))

@@ -4,9 +4,9 @@ import copy
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class Lookup(Encoding):
 
     _modes = *Encoding._modes, "tf_idf"
     _untracked = *Encoding._untracked, "vocabulary", "idf_weights", "_ids"
+    _saved_size = 0
+    """The size in Keras's config, which gives the output's shape until the tokens have been read."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,8 +87,7 @@ class Lookup(Encoding):
     def set_vocabulary(self, vocabulary: Any, idf_weights: Any = None) -> None:
         """Takes tokens, or the path of a file with one on each line. They may begin with the special tokens."""
         if isinstance(vocabulary, str | os.PathLike):
-            text = Path(vocabulary).expanduser().read_text(self._file_encoding())
-            vocabulary = self._parsed(text.removeprefix("\ufeff").rstrip("\n").split("\n"))
+            vocabulary = self._lines(Path(vocabulary).expanduser().read_text(self._file_encoding()))
         given, special = self._tokens(vocabulary), self._special
         require(given.ndim == 1 and given.size, self, "vocabulary.shape", given.shape, "a list of at least one token")
         given = given.tolist()
@@ -106,6 +107,7 @@ class Lookup(Encoding):
         else:
             require(idf_weights is None, self, "output_mode", self.output_mode, "'tf_idf' with idf_weights")
         self.vocabulary: Any = full
+        self._saved_size = 0
         self.idf_weights: Any = idf_weights
         self._ids = {token: index for index, token in enumerate(tokens, len(special))}
         if self.mask_token is not None:
@@ -114,8 +116,8 @@ class Lookup(Encoding):
     def _file_encoding(self) -> str:
         return str(vars(self).get("encoding", "utf-8"))
 
-    def _parsed(self, lines: list[str]) -> list[Any]:
-        return lines
+    def _lines(self, text: str) -> list[Any]:
+        return text.removeprefix("\ufeff").rstrip("\n").split("\n")
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[Any]:
         return list(self.vocabulary or self._special)[0 if include_special_tokens else len(self._special) :]
@@ -133,6 +135,37 @@ class Lookup(Encoding):
         copy.copy(self).set_vocabulary(vocabulary, weights)  # only to check it
         return lambda: self.set_vocabulary(vocabulary, weights)
 
+    # Keras keeps the tokens in a file beside the weights, and their idf weights among them.
+
+    def save_assets(self, dir_path: str) -> None:
+        text = "\n".join(map(str, tokens := self.get_vocabulary()))
+        if len(f"{text}\n".splitlines()) == len(tokens):  # Keras would misread a token with a line break
+            Path(dir_path).mkdir(exist_ok=True)
+            Path(dir_path, "vocabulary.txt").write_bytes(text.encode())
+
+    def save_own_variables(self, store: Any) -> None:
+        if self.idf_weights is not None:
+            store["idf_weights"] = np.pad(self.idf_weights, (0, self._depth - len(self.idf_weights))).astype("float32")
+
+    def _learned_by_keras(self, asset: bytes | None, store: Mapping[str, Any]) -> str | None:
+        """What `_learned` would have been."""
+        weighted = self.output_mode == "tf_idf"
+        require(store.keys() <= ({"idf_weights"} if weighted else set()), self, "arrays", list(store), "fewer")
+        tokens = self._lines(asset.decode().replace("\r\n", "\n")) if asset else self.vocabulary
+        if not tokens or (asset and tokens == self._special) or not (asset or store):  # it was never adapted
+            return None
+        size = self._saved_size or len(tokens)
+        require(len(tokens) == size, self, "a number of tokens", len(tokens), f"{size}. Does one hold a line break?")
+        weights = np.ravel(store["idf_weights"])[:size].tolist() if store else None
+        return json.dumps([self._special, tokens, weights])
+
+    @classmethod
+    def _construct(cls, config: Mapping[str, Any]) -> Self:
+        layer = super()._construct({name: x for name, x in config.items() if name != "vocabulary_size"})
+        size = config.get("vocabulary_size") or 0
+        vars(layer)["_saved_size"] = size if size > len(layer._special) and not layer.vocabulary else 0
+        return layer
+
     def _no_vocabulary(self, *_: Any) -> Exception:
         return ValueError(f"{self} has no vocabulary yet.\nCall `adapt` or `set_vocabulary` first.")
 
@@ -145,8 +178,12 @@ class Lookup(Encoding):
             f"{self} got {token!r}, but expected a token of its vocabulary.\nAdd it, or set num_oov_indices=1."
         )
 
+    @property
+    def _depth(self) -> Any:
+        return self.max_tokens if self.pad_to_max_tokens else self._saved_size or self.vocabulary_size()
+
     def _output(self, ids: Tensor) -> Any:
-        depth = self.max_tokens if self.pad_to_max_tokens else self.vocabulary_size()
+        depth = self._depth
         if self.output_mode != "tf_idf":
             return self._encode(ids, depth, "int64")
         return self._encode(ids, depth, floatx()) * np.pad(self.idf_weights, (0, depth - len(self.idf_weights)))
@@ -188,15 +225,15 @@ class IntegerLookup(Lookup):
             raise self._fraction(f"other values of dtype {values.dtype}")
         return values.astype("int64")
 
-    def _parsed(self, lines: list[str]) -> list[Any]:
-        return list(map(int, lines))
+    def _lines(self, text: str) -> list[Any]:
+        return list(map(int, super()._lines(text)))
 
     def call(self, inputs: Tensor) -> Any:
         x = as_tensor(inputs)
-        if not self.vocabulary and (self.output_mode == "int" or self.pad_to_max_tokens):  # the shape is known
-            refuse_when_run(x, self._no_vocabulary)
+        if not self.vocabulary and (self.output_mode == "int" or self.pad_to_max_tokens or self._saved_size):
+            refuse_when_run(x, self._no_vocabulary)  # the shape is known
             return self._encode(
-                ops.cast(x, "int64"), self.max_tokens, floatx() if self.output_mode == "tf_idf" else "int64"
+                ops.cast(x, "int64"), self._depth, floatx() if self.output_mode == "tf_idf" else "int64"
             )
         self._require_vocabulary()
         if is_float(x.dtype):

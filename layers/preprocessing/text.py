@@ -160,6 +160,17 @@ class TextVectorization(TextLookup):
         """Learns the vocabulary. `batch_size` cannot change the result."""
         super().adapt(data, steps)
 
+    # Keras's has a lookup inside, which expects the same again.
+
+    def save_assets(self, dir_path: str) -> None:
+        super().save_assets(dir_path)
+        super().save_assets(f"{dir_path}/_lookup_layer")
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if hasattr(store, "parent"):
+            super().save_own_variables(store.parent.create_group("_lookup_layer/vars"))
+
     def _documents(self, batch: Any, whole: bool) -> Iterator[list[str]]:
         texts = self._tokens(batch)
         if texts.ndim > 2 or (self.split is not None and texts.shape[1:] not in ((), (1,))):

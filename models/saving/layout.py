@@ -8,8 +8,11 @@ from lamella.core.holder import CONTAINERS, Holder, contents, items_of
 from lamella.core.naming import numbered, snake_case
 from lamella.models.model import Model
 
+KERAS_2_LAYERS = "_layer_checkpoint_dependencies"
+"""What Keras 2.13 and 2.14 call the layers of a wired model. They list each one that has weights twice."""
 
-def layout(model: Model) -> dict[str, Holder]:
+
+def layout(model: Model, keras_2: bool = False) -> dict[str, Holder]:
     """Each layer, metric and optimizer under the group that holds its variables. One that is shared appears once."""
     paths: dict[Holder, str] = {}
 
@@ -17,7 +20,7 @@ def layout(model: Model) -> dict[str, Holder]:
         if not isinstance(value, Holder):
             children = _items(value)
         elif value not in paths:
-            paths[value], children = path, _attributes(value)
+            paths[value], children = path, _attributes(value, keras_2)
         else:
             return
         for name, child in children:
@@ -27,9 +30,11 @@ def layout(model: Model) -> dict[str, Holder]:
     return {f"{path}vars": holder for holder, path in paths.items()}
 
 
-def _attributes(holder: Holder) -> Iterator[tuple[str, Any]]:
+def _attributes(holder: Holder, keras_2: bool) -> Iterator[tuple[str, Any]]:
     attributes = holder._attributes() | ({"layers": holder.layers} if isinstance(holder, Model) else {})
     first = "layers" if isinstance(holder, Model) and "_layers" in attributes else None
+    if keras_2 and first:
+        yield KERAS_2_LAYERS, [layer for layer in attributes["layers"] for _ in range(1 + bool(layer.weights))]
     for name in sorted(attributes, key=lambda name: (name != first, name.startswith("_"), name)):
         if any(isinstance(item, Holder) for item in contents(attributes[name])):
             yield name, attributes[name]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lamella.core.device import to_host
+from lamella.core.device import is_array, to_host
 from lamella.core.errors import require
-from lamella.core.operand import Concrete
+from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.models.model import Model
 from lamella.models.saving.arrays import read_store
@@ -38,8 +38,8 @@ def write_notes(model: Model, root: Any) -> None:
     group = root.create_group(_GROUP)
 
     def set_aside(value: Any) -> Any:
-        held = value.storage() if isinstance(value, Variable) else value.array if isinstance(value, Concrete) else value
-        array = np.asarray(to_host(held) if hasattr(held, "__cuda_array_interface__") else held)
+        held = value.storage() if isinstance(value, Variable) else value.array if isinstance(value, Tensor) else value
+        array = np.asarray(to_host(held) if is_array(held) else held)
         require(array.dtype.kind in "biuf", f"Saving {model}", "a value", value, "numbers, text, lists or dicts")
         group[name := str(len(group))] = array
         return {_ARRAY: name}

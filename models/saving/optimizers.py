@@ -69,10 +69,10 @@ def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) 
                 shapes = [getattr(group.get(str(index)), "shape", ()) for index in range(len(group))]
                 values = read_arrays(optimizer, match_slots(optimizer, owners, shapes), group, where)
                 for x in set(optimizer.variables) - values.keys():
-                    values[x] = np.full(x.shape, optimizer._starts.get(x, 0), x.dtype)
+                    values[x] = np.array(optimizer._starts.get(x, 0), x.dtype)
                 if group.attrs.get("first_rate") != repr(optimizer.first_rate):  # the user has chosen a new one
                     values = {x: value for x, value in values.items() if x is not optimizer._learning_rate}
                 return values
     if owners != []:
-        warnings.warn(f"{where} is the state of {kind}, so {optimizer} does not resume from it.", stacklevel=6)
+        warnings.warn(f"{where} is the state of {kind}, so {optimizer} does not resume from it.", stacklevel=7)
     return {}

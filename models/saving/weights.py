@@ -1,29 +1,50 @@
 """Saving and loading `.weights.h5` files."""
 
+import json
 import os
+import re
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from lamella.core.device import Array, to_host
-from lamella.core.errors import DamagedFileError, ShapeError, require
+from lamella.core.device import to_host
+from lamella.core.errors import DamagedFileError, require
 from lamella.core.holder import Holder
-from lamella.core.variable import Variable, transaction
+from lamella.core.random import SeedGenerator
+from lamella.core.variable import Variable
 from lamella.layers.layer import Layer
+from lamella.layers.preprocessing.lookup import Lookup
 from lamella.models.model import Model
-from lamella.models.saving.arrays import read_arrays, read_store
-from lamella.models.saving.durable import HEADER_BYTES, replacing, seal, verify
-from lamella.models.saving.layout import layout
+from lamella.models.saving.arrays import contents
+from lamella.models.saving.assigning import Load
+from lamella.models.saving.durable import (
+    FORMAT_VERSION,
+    HEADER_BYTES,
+    blocks,
+    check_version,
+    replacing,
+    seal,
+    uninterrupted,
+    verify,
+)
+from lamella.models.saving.formats import open_file, unreadable
+from lamella.models.saving.layout import KERAS_2_LAYERS, layout
 from lamella.models.saving.notes import read_notes, write_notes
-from lamella.models.saving.optimizers import describe_optimizer, optimizer_state
+from lamella.models.saving.optimizers import describe_optimizer
+from lamella.models.saving.window import Window
 from lamella.optim.optimizer import Optimizer
+
+MOST_JSON_BYTES = 256 << 20
 
 
 def _require_built(model: Model, action: str) -> None:
-    parts_built = all(layer.built for layer in model.layers)
+    parts_built = all(layer.built or isinstance(layer, Lookup) for layer in model.layers)
+    if model.built and parts_built:
+        return
     needs_no_call = parts_built and type(model).build is Model.build  # as a GAN, whose step calls only its parts
-    if not ((model.built or needs_no_call) if model.weights else (model.built and parts_built)):
+    if not (model.weights and (model.built or needs_no_call)):
         raise ValueError(f"{model} has no weights to {action} yet.\nCall it on some data, or call `build`, first.")
 
 
@@ -40,52 +61,62 @@ def destination(who: str, model: Model, filepath: str | os.PathLike[str], suffix
 
 def save_weights(model: Model, filepath: str | os.PathLike[str], overwrite: bool) -> None:
     with replacing(destination("save_weights", model, filepath, ".weights.h5", overwrite)) as file:
-        write_weights(model, file)
+        write_weights(model, Window(file), HEADER_BYTES)
+        seal(file)
 
 
-def write_weights(model: Model, file: IO[bytes]) -> None:
+def write_weights(model: Model, window: Window, header_bytes: int = 0) -> None:
     import h5py
 
-    with h5py.File(file, "w", userblock_size=HEADER_BYTES) as root:
-        root.attrs["lamella"] = True
-        write_notes(model, root)
-        for name, holder in layout(model).items():
-            group = root.create_group(name)
-            group.attrs["name"] = getattr(holder, "name", "")
-            if hasattr(holder, "_learned") and (learned := holder._learned()):
-                group.attrs["learned"] = learned  # such as a vocabulary; Keras passes over it
-            if isinstance(holder, Layer):
-                holder.save_own_variables(group)
-                continue
-            group.attrs["kind"] = type(holder).__name__
-            is_optimizer = isinstance(holder, Optimizer)
-            variables = describe_optimizer(model, holder, group) if is_optimizer else holder._own_variables()  # type: ignore[arg-type]
-            for index, variable in enumerate(variables):
-                group[str(index)] = to_host(variable.storage())
-    seal(file)
+    try:
+        with uninterrupted(), h5py.File(window, "w", userblock_size=header_bytes) as root:
+            root.attrs["lamella"] = FORMAT_VERSION
+            write_notes(model, root)
+            for name, holder in layout(model).items():
+                _write(model, holder, root.create_group(name))
+                window.check()
+    finally:
+        window.check()
+
+
+def _write(model: Model, holder: Holder, group: Any) -> None:
+    group.attrs["name"] = getattr(holder, "name", "")
+    if hasattr(holder, "_learned") and (learned := holder._learned()):
+        group.attrs["learned"] = learned  # such as a vocabulary; Keras passes over it
+    if seeds := [to_host(generator.state.storage()) for generator in holder._parts(SeedGenerator)]:
+        group.attrs["seeds"] = seeds
+    if isinstance(holder, Layer):
+        holder.save_own_variables(group)
+        return
+    group.attrs["kind"] = type(holder).__name__
+    variables = describe_optimizer(model, holder, group) if isinstance(holder, Optimizer) else holder._own_variables()
+    for index, variable in enumerate(variables):
+        group[str(index)] = to_host(variable.storage())
 
 
 @contextmanager
 def hdf5(file: IO[bytes], path: Path) -> Iterator[Any]:
-    """The root of an HDF5 file of any layout, once its checksum has matched and it is known to have no links."""
+    """The root of an HDF5 file of any layout, once it is known to be readable and to lead nowhere else.
+
+    Its `contents` are all its groups and data sets, by path.
+    """
     import h5py
 
     file.seek(0)
-    sealed = verify(file, path)
+    if not (sealed := verify(file, path)) and not isinstance(file, Window):  # a zip's member has been read through
+        deque(blocks(file), 0)  # so that a bad disk shows before any weight changes
+    end = file.seek(0, os.SEEK_END)
     try:
-        with h5py.File(file, "r") as root:
+        with h5py.File(file, "r", rdcc_nbytes=0) as root:
             if root.userblock_size == HEADER_BYTES and not sealed and "lamella" in root.attrs:
                 raise OSError("its checksum is missing")
-            links: dict[str, Any] = {}
-            root.visititems_links(links.__setitem__)
-            for name, link in links.items():
-                if not isinstance(link, h5py.HardLink):
-                    raise ValueError(f"{path} has a link at {name!r}, but expected only groups and arrays.")
+            check_version(root.attrs.get("lamella", 0), path)
+            root.contents = contents(root, end, path)
             yield root
-    except (OSError, KeyError, RuntimeError) as error:
-        raise DamagedFileError(
-            f"{path} cannot be read as a file of weights: {error}.\nCheck the path, or copy it again."
-        ) from error
+    except DamagedFileError:
+        raise
+    except (OSError, KeyError, RuntimeError, OverflowError) as error:
+        raise unreadable(file, path, "a file of weights", error) from error
 
 
 def read_grouped(
@@ -94,7 +125,7 @@ def read_grouped(
     path: Path,
     skip_mismatch: bool = False,
     surplus: Sequence[str] = (),
-    values: Mapping[Variable, Array] | None = None,
+    values: Mapping[Variable, Any] | None = None,
 ) -> None:
     """Assigns everything or nothing. Call it inside `hdf5`.
 
@@ -105,66 +136,66 @@ def read_grouped(
     """
     _require_built(model, "load")
     stored = {holder: {str(index): x for index, x in enumerate(datasets)} for holder, datasets in groups.items()}
-    _assign(model, stored, path, skip_mismatch, surplus, values or {})
+    Load(model, path, skip_mismatch, {}).run(layout(model), stored, surplus, values or {})
 
 
 def read_weights(model: Model, file: IO[bytes], path: Path, skip_mismatch: bool = False) -> None:
     """Loads a file in the layout of Keras 3."""
-    import h5py
-
-    _require_built(model, "load")
     with hdf5(file, path) as root:
+        _read(Load(model, path, skip_mismatch, getattr(file, "assets", {})), [root])
+
+
+def read_shards(model: Model, file: IO[bytes], path: Path, skip_mismatch: bool) -> None:
+    """Loads the files that a `.weights.json` lists, as if they were one."""
+    file.seek(0)
+    try:
+        entries = json.loads(file.read(MOST_JSON_BYTES))["weight_map"].values()
+        names = sorted({name for entry in entries for name in ([entry] if isinstance(entry, str) else entry)})
+        if strays := [name for name in names if re.search(r"[/\\:]|^\.*$", name)]:
+            raise ValueError(f"the shard {strays[0]!r} is not a file in the same folder")
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise unreadable(file, path, "a list of shards with a 'weight_map'", error) from error
+    with ExitStack() as stack:
+        files = {shard: stack.enter_context(open_file(shard)) for shard in map(path.with_name, names)}
+        roots = [stack.enter_context(hdf5(file, shard)) for shard, file in files.items()]
+        _read(Load(model, path, skip_mismatch, {}), roots)
+
+
+class _Vars(dict[str, Any]):
+    """The data sets of a `vars` group, which may lie in several shards."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.group, name)
+
+
+def _read(load: Load, roots: Sequence[Any]) -> None:
+    _require_built(load.model, "load")
+    groups: dict[str, _Vars] = {}
+    for root in roots:
         if "layer_names" in root.attrs or "model_weights" in root:
-            raise ValueError(f"{path} is in Keras 2's layout, but expected a `.weights.h5` file.")
-        names: list[str] = []
-        root.visit_links(names.append)
-        groups = {name: root[name] for name in names if name.rpartition("/")[2] == "vars"}
-        stored = {name: group for name, group in groups.items() if isinstance(group, h5py.Group) and len(group)}
-        holders, notes = layout(model), read_notes(root)
-        surplus = [name for name, x in stored.items() if name not in holders and not _is_training_state(name, x)]
-        learned = {x: root[name].attrs.get("learned") for name, x in holders.items() if name in root}
-        updates = [x._relearn(text) for x, text in learned.items() if text and hasattr(x, "_relearn")]
-        _assign(
-            model, {x: stored[name] for name, x in holders.items() if name in stored}, path, skip_mismatch, surplus, {}
-        )
-    for update in updates:
-        update()
-    vars(model)["_loaded_notes"] = notes
-
-
-def _loads_itself(holder: object) -> bool:
-    return isinstance(holder, Layer) and type(holder).load_own_variables is not Layer.load_own_variables
-
-
-def _assign(
-    model: Model,
-    stored: Mapping[Holder, Any],
-    path: Path,
-    skip_mismatch: bool,
-    surplus: Sequence[str],
-    given: Mapping[Variable, Array],
-) -> None:
-    holders, values = layout(model), dict(given)
-    for name, holder in holders.items():
-        if not isinstance(holder, Optimizer) and not _loads_itself(holder):
-            with (
-                nullcontext() if isinstance(holder, Layer) and not skip_mismatch else suppress(ShapeError)
-            ):  # a metric may start afresh
-                values |= read_arrays(holder, holder._own_variables(), stored.get(holder, {}), f"{name!r} in {path}")
-    if surplus and not skip_mismatch:
-        raise ShapeError(
-            f"{path} has weights at {surplus[0]!r}, but {model} has no layer for them.\nBuild the model that saved them."
-        )
-    for name, holder in holders.items():
-        if holder in stored and isinstance(holder, Optimizer):
-            values |= optimizer_state(model, holder, stored[holder], f"{name!r} in {path}")
-    stores = {x: read_store(stored.get(x, {})) for x in holders.values() if _loads_itself(x)}
-    with transaction():
-        while values:
-            variable, value = values.popitem()
-            variable.assign(value)
-        for layer, store in stores.items():
-            layer.load_own_variables(store)  # type: ignore[attr-defined]
+            raise ValueError(f"{load.path} is in Keras 2's layout, but expected a `.weights.h5` file.")
+        for name, item in root.contents.items():
+            name = name.replace("\\", "/")  # as Keras 2 wrote on Windows
+            parent, _, last = name.rpartition("/")
+            if parent in groups and (hasattr(item, "dtype") or last != "vars"):
+                if groups[parent].setdefault(last, item) is not item:
+                    raise DamagedFileError(f"{load.path} has {name!r} twice.\nUse only the shards of one save.")
+            elif last == "vars" and not hasattr(item, "dtype"):
+                groups.setdefault(name, _Vars(item))
+    holders = layout(load.model, keras_2=any(KERAS_2_LAYERS in name for name in groups))
+    stored, surplus = {}, []
+    for name, group in groups.items():
+        public = re.sub(r"/_(query|key|value|output)_dense/vars$", r"/\1_dense/vars", name)  # before Keras 3.1
+        if (holder := holders.get(name if name in holders or public in groups else public)) is not None:
+            stored[holder] = group
+        elif group and not _is_training_state(name, group) and not name.endswith("/_lookup_layer/vars"):
+            surplus.append(name)
+    notes = read_notes(roots[0]) if roots else None
+    load.run(holders, stored, surplus, {})
+    vars(load.model)["_loaded_notes"] = None if load.skipped else notes
 
 
 def _is_training_state(name: str, group: Any) -> bool:
@@ -174,4 +205,4 @@ def _is_training_state(name: str, group: Any) -> bool:
     # Keras does not say. Its optimizers begin with a step count, and its means are a total and a count.
     shapes = [getattr(group.get(str(index)), "shape", None) for index in range(len(group))]
     counts_steps = shapes[0] == () and group["0"].dtype.kind == "i"
-    return name.startswith("metrics/") or counts_steps or (shapes == [(), ()] and "layers/" not in name)
+    return "/metrics/" in f"/{name}" or counts_steps or (shapes == [(), ()] and "layers/" not in name)

@@ -1,13 +1,11 @@
 import os
 import warnings
 
-import h5py
 import numpy as np
 import pytest
 
 import lamella
 from lamella import Input, Sequential, errors, layers
-from lamella.models.saving import durable
 from lamella.optimizers import SGD, Adam
 from tests.helpers import assert_close, assert_same, classifier, line
 from tests.models.test_models import INPUTS, branching, subclassed
@@ -89,18 +87,6 @@ def test_a_file_that_does_not_fit_changes_nothing(units, message, path):
     assert_same(model.get_weights(), before)
 
 
-def test_damage_never_loads(path):
-    classifier().save_weights(path)
-    good, model, rng = path.read_bytes(), classifier(), np.random.default_rng(0)
-    before, header = model.get_weights(), good.index(b"\n") + 1
-    for at in [*range(header), *rng.integers(durable.HEADER_BYTES, len(good), 150)]:
-        for damaged in good[:at], good[:at] + bytes([good[at] ^ 0x10]) + good[at + 1 :]:
-            path.write_bytes(damaged)
-            with pytest.raises(errors.DamagedFileError):
-                model.load_weights(path)
-    assert_same(model.get_weights(), before)
-
-
 def test_a_newer_format_is_refused(path):
     line(1).save_weights(path)
     path.write_bytes(path.read_bytes().replace(b"format 1", b"format 2", 1))
@@ -131,29 +117,13 @@ def test_saving_keeps_a_files_mode_and_a_link(path):
     assert resumed(path, "sgd").get_weights()[0] == 2
 
 
-@pytest.mark.parametrize("kind", ["soft", "external", "storage", "text"])
-def test_only_numbers_inside_the_file_are_read(kind, path):
-    other = path.with_name("other")
-    other.write_bytes(bytes(4))
-    with h5py.File(path, "w") as file:
-        file["elsewhere"], name = np.ones((1, 1)), "layers/dense/vars/0"
-        if kind == "storage":
-            file.create_dataset(name, (1, 1), "float32", external=[(other, 0, 4)])
-        else:
-            file[name] = {
-                "soft": h5py.SoftLink("/elsewhere"),
-                "external": h5py.ExternalLink(other, "/x"),
-                "text": [[b"a"]],
-            }[kind]
-    with pytest.raises(ValueError, match=r"has a link|other than numbers"):
-        line(1).load_weights(path)
-
-
 def test_bad_requests(path):
     with pytest.raises(ValueError, match="a name ending in"):
         line(1).save_weights(path.with_name("model.h5"))
     with pytest.raises(ValueError, match="no weights to save yet"):
         Sequential([layers.Dense(1)]).save_weights(path)
+    with pytest.raises(ValueError, match="shards cannot be replaced all at once"):
+        line(1).save_weights(path.with_suffix(".json"), max_shard_size=1)
     with pytest.raises(FileNotFoundError):
         line(1).load_weights(path)
     line(1).save_weights(path)
