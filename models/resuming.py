@@ -86,11 +86,15 @@ def _row(block: Block, index: int) -> str:
 def _loose_variables(model: Any, step: int) -> list[Variable]:
     """What a file of weights lacks, or what the start of an epoch would change if that epoch is under way."""
     found = tree.flatten([getattr(layer, "states", None) for layer in model._flatten_layers()])  # of stateful RNNs
-    if step:
-        metrics = model.metrics + model._tracked_metrics()
-        metrics += [use.metric for x in metrics for use in getattr(x, "uses", {}).values()]
-        found += chain(*(x.variables for x in metrics), *(x.variables_for([]) for x in optimizers_of(model)))
-    return list(dict.fromkeys(x for x in found if isinstance(x, Variable)))
+    found += chain(*(x.variables_for([]) for x in optimizers_of(model) if step))
+    return [x for x in found if isinstance(x, Variable)]
+
+
+def _metric_variables(model: Any) -> dict[str, list[Variable]]:
+    """By name and shapes, so that a metric that has been added or changed since starts afresh."""
+    metrics, used = model.metrics + model._tracked_metrics(), Counter[str]()
+    metrics += [use.metric for x in metrics for use in getattr(x, "uses", {}).values()]
+    return {numbered(f"{x.name} {[v.shape for v in x.variables]}", used): x.variables for x in dict.fromkeys(metrics)}
 
 
 def generators(training: Training) -> list[Any]:
@@ -152,6 +156,7 @@ def bookmark(training: Training, saver: Callback | None = None) -> Any:
             "row": _row(training.block, -1),
             "generators": generators(training),
             "variables": _loose_variables(training.model, training.place[1]),
+            "metrics": _metric_variables(training.model) if training.place[1] else {},
             "callbacks": {key: x._get_backed_up() for key, x in keyed.items() if not (saver and x is training.history)},
             "waiting": [key for key, x in keyed.items() if x in waiting],
         }
@@ -228,6 +233,9 @@ def restore(training: Training, mark: Any) -> None:
     """Follows the hooks that began `fit`, and the epoch if it is under way, since those start things afresh."""
     (epoch, step), logs = mark["place"], mark["logs"]
     assign_all("The resumed fit", _loose_variables(training.model, step), mark["variables"])
+    for name, variables in _metric_variables(training.model).items():
+        if name in mark["metrics"]:
+            assign_all("The resumed fit", variables, mark["metrics"][name])
     _set_generators(training, mark["generators"])
     training.origin, training.place, training.taken, training.logs = mark["origin"], (epoch, step), mark["taken"], logs
     known = {key: x for key, x in _by_key(training).items() if key in mark["callbacks"]}

@@ -229,6 +229,14 @@ def test_a_damaged_or_later_backup_changes_nothing(edit, epochs, error, message,
     assert int(model.optimizer.iterations) == 0
 
 
+def test_metrics_may_change_before_a_run_resumes_in_mid_epoch(tmp_path):
+    expected = fit(make())
+    interrupt(tmp_path, make(), backup=[7])
+    (model := make(1)).compile("adam", "mse", metrics=["mape", "mse"], run_eagerly=True)
+    found = fit(model, cb.BackupAndRestore(tmp_path, 7))
+    assert (found[1]["loss"], found[2:]) == (expected[1]["loss"], expected[2:])
+
+
 def test_a_double_checkpoint_outlives_damage(tmp_path):
     interrupt(tmp_path, make(), backup=["epoch", True])
     min(tmp_path.iterdir(), key=lambda path: len(path.name)).write_bytes(b"")
