@@ -69,6 +69,8 @@ def upgraded(config: Config, version: Version) -> Config:
     """A model's config from that version of Keras, as today's."""
     require(version >= (2,), "The file", "the Keras version", ".".join(map(str, version)), "2 or later")
     result: Config = _from_keras2(config, "") if version < (3,) else _renamed(config)
+    if "optimizer_config" in (result.get("compile_config") or ()):  # Keras 3 writes `.h5` files too
+        result["compile_config"] = _training(result["compile_config"])
     return result
 
 

@@ -89,7 +89,8 @@ def read_keras2_h5(model: Model, root: Any, path: Path, skip_mismatch: bool = Fa
             _datasets(group),
             {x: getattr(dataset, "name", "").split("/", 3)[-1] for x, dataset in found.items()},
         )
-        by_weight = bool(state) and state[0].name.endswith("/iteration:0")
+        by_weight = bool(state) and state[0].name.endswith(("/iteration", "/iteration:0"))
+        state = [x for x in state if not x.name.endswith("/learning_rate")]  # Keras 3 has it here and in the config
         values = _slots(model, state, by_weight, _trained(model, version, names), path)
     read_grouped(model, groups, path, skip_mismatch, surplus, values)
 

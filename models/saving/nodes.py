@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -15,6 +15,7 @@ from lamella.layers.inputs import InputLayer
 from lamella.layers.layer import Layer
 from lamella.models.model import Model
 from lamella.models.saving.configs import deserialize_keras_object, serialize_keras_object, sharing, tagged
+from lamella.models.saving.masks import lost_masks, remade
 from lamella.models.sequential import Sequential
 from lamella.models.wiring import Wiring
 
@@ -61,22 +62,34 @@ def wiring_config(wiring: Wiring) -> dict[str, Any]:
         entries[key] = config
         config.update(name=name, inbound_nodes=[])
 
+    lost = lost_masks(wiring)
+
+    @cache
+    def mask_of(maker: Call) -> KerasTensor:
+        for x in (steps := remade(maker)):
+            write(x.origin)
+        return steps[-1]
+
+    def write(call: Any) -> None:
+        key, args, kwargs = call.function, call.args, call.kwargs
+        masks = {name: mask_of(maker) for name, maker in lost.get(call, {}).items()}
+        if not isinstance(key, Layer):
+            key, (config, args, kwargs) = call, _op_config(call, f"{call.function.__name__}_op_{len(entries)}")
+            add(key, config, config["config"]["name"])
+        elif key not in entries:
+            add(key, serialize_keras_object(key), key.name)
+        nodes = entries[key]["inbound_nodes"]
+        nodes.append({"args": argument(list(args)), "kwargs": argument(kwargs | masks), "as_written": True})
+        nodes[-1] |= {"for_keras": list(masks)} if masks else {}
+        for position, x in enumerate(tree.flatten(call.outputs)):
+            places.setdefault(x, [entries[key]["name"], len(nodes) - 1, position])
+
     with sharing():
         for x in wiring.flat_inputs:
             add(x, serialize_keras_object(InputLayer(batch_shape=x.shape, dtype=x.dtype, name=x.name)), x.name)
             places[x] = [x.name, 0, 0]
-        for index, call in enumerate(wiring.calls):
-            key: Any
-            key, args, kwargs = call.function, call.args, call.kwargs
-            if not isinstance(key, Layer):
-                key, (config, args, kwargs) = call, _op_config(call, f"{call.function.__name__}_op_{index}")
-                add(key, config, config["config"]["name"])
-            elif key not in entries:
-                add(key, serialize_keras_object(key), key.name)
-            nodes = entries[key]["inbound_nodes"]
-            nodes.append({"args": argument(list(args)), "kwargs": argument(kwargs), "as_written": True})
-            for position, x in enumerate(tree.flatten(call.outputs)):
-                places.setdefault(x, [entries[key]["name"], len(nodes) - 1, position])
+        for call in wiring.calls:
+            write(call)
     inputs, outputs = tree.map_structure(end, (wiring.inputs, wiring.outputs))
     return {"layers": list(entries.values()), "input_layers": inputs, "output_layers": outputs}
 
@@ -158,6 +171,7 @@ def wired(config: Mapping[str, Any]) -> tuple[Any, Any]:
 
     for name, node in _in_order({entry["name"]: entry["inbound_nodes"] for entry in config["layers"]}):
         operation, args, kwargs = operations[name], argument(node["args"]), argument(node["kwargs"])
+        kwargs = {key: x for key, x in kwargs.items() if key not in node.get("for_keras", ())}
         if not node.get("as_written"):  # Keras records defaults too, and overrides `training=False` in `fit`
             kwargs = {key: x for key, x in kwargs.items() if x is not None and not (key == "training" and x is False)}
         if getattr(operation, "func", None) is ops.get_item and isinstance(args[-1], list):

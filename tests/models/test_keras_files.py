@@ -141,6 +141,20 @@ def test_keras_refuses_the_old_gate_rather_than_misread_it(tmp_path, keras):
         keras.saving.load_model(tmp_path / "new.keras")
 
 
+def test_an_h5_file_from_keras_3_resumes(tmp_path, keras):
+    L, x = keras.layers, keras.Input((3,))
+    inner = keras.Sequential([L.Dense(3, "hard_sigmoid"), L.BatchNormalization(), L.Dropout(0.5), L.Dense(3)])
+    model = keras.Model(x, L.add([x, inner(x)]))
+    model.compile("adam", "mse", metrics=["mae"])
+    model.optimizer.build(model.trainable_weights)
+    for index, variable in enumerate(model.optimizer.variables, 1):
+        variable.assign(np.full(variable.shape, index))
+    model.save(str(tmp_path / "m.h5"))
+    loaded, data = load_model(tmp_path / "m.h5"), floats(4, 3)
+    assert_close(*([x.numpy() for x in m.optimizer.variables] for m in (loaded, model)))
+    assert_close(loaded.evaluate(data, data, verbose=0)[1], abs(np.asarray(model(data)) - data).mean())
+
+
 KERNEL_M, BIAS_M, KERNEL_V, BIAS_V = (np.full(shape, n, "float32") for n, shape in enumerate([(2, 2), (2,)] * 2, 1))
 SLOTS = {
     "2.0.5": ("iterations:0", [BIAS_M, KERNEL_M, BIAS_V, KERNEL_V]),
@@ -246,3 +260,22 @@ def test_masks_are_lost_where_keras_loses_them(body, tmp_path, keras):
         each.load_weights(path)
     results = [each(x) for each in (*copies, load_model(tmp_path / "again.keras"))]
     assert_close([*results, model.predict(x, verbose=0)], [np.asarray(original(x))] * 5, 1e-4)
+
+
+def two_blocks(L, x):
+    for _ in range(2):
+        x = L.LayerNormalization()(L.add([x, L.MultiHeadAttention(2, 3)(x, x)]))
+    return pooled(L, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*destroy the mask")
+@pytest.mark.parametrize(
+    ("body", "by_id"), [(MASKED["stacked"], False), (MASKED["given a state"], True), (two_blocks, True)]
+)
+def test_a_functional_model_spells_its_masks_out_for_keras(body, by_id, tmp_path, keras):
+    x = np.array([[1, 2, 0], [3, 0, 0], [0, 4, 1]], "int32")
+    x, first = (x, layers.Embedding(5, 4, "he_normal", mask_zero=True)) if by_id else (x[..., None], layers.Masking())
+    inputs = Input(x.shape[1:], dtype="int32" if by_id else "float32")
+    (model := lamella.Model(inputs, body(layers, first(inputs)))).save(path := tmp_path / "m.keras")
+    assert load_model(path).to_json() == model.to_json()
+    assert_close(np.asarray(keras.saving.load_model(path)(x)), model(x), 1e-4)
