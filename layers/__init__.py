@@ -8,6 +8,7 @@ from lamella.layers.attention import (
     GroupQueryAttention,
     MultiHeadAttention,
 )
+from lamella.layers.continuous_mps import ContinuousMPS
 from lamella.layers.dense import Dense
 from lamella.layers.einsum_dense import EinsumDense
 from lamella.layers.functions import Identity, Lambda
@@ -33,6 +34,7 @@ from lamella.layers.normalization import (
     RMSNormalization,
     UnitNormalization,
 )
+from lamella.layers.point_cloud import PointCloudConv
 from lamella.layers.preprocessing import *
 from lamella.layers.recurrent import *
 from lamella.layers.reshaping import Flatten, Permute, RepeatVector, Reshape, SplitLogits
@@ -44,7 +46,7 @@ from lamella.layers.warping import WarpRBF
 
 __all__ = ["Activation", "Dense", "Dropout", "Flatten", "Input", "InputLayer", "Layer", "Maxout", "Reshape"]
 __all__ += ["NeuralGPU", "NeuralGPUCell", "SegmentInput", "UnsegmentInput", "WarpRBF"]
-__all__ += ["SoftDecisionTree", "SplitLogits", "UniversalTransformer"]
+__all__ += ["ContinuousMPS", "PointCloudConv", "SoftDecisionTree", "SplitLogits", "UniversalTransformer"]
 __all__ += ["BatchNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization", "UnitNormalization"]
 __all__ += ["AdditiveAttention", "Attention", "GroupQueryAttention", "GroupedQueryAttention", "MultiHeadAttention"]
 __all__ += ["EinsumDense", "Identity", "InputSpec", "Lambda", "Permute", "RepeatVector"]

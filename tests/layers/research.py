@@ -1,8 +1,12 @@
 """What the tests of the research layers share."""
 
+import pytest
+
 import lamella
 from lamella import ops, tree
 from tests.helpers import assert_close, assert_same, floats
+
+each_seed = pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))])
 
 
 def randomized(layer, *shapes, spread=0.5):
@@ -13,8 +17,8 @@ def randomized(layer, *shapes, spread=0.5):
 
 
 def check_both_ways(function, inputs, weights):
-    """Eager gradients against finite differences, and compiled ones against those."""
-    lamella.check_gradients(function, inputs, weights)
+    """Eager gradients against finite differences of the compiled function, and compiled gradients against those."""
+    lamella.check_gradients(lamella.jit(function), inputs, weights)
 
     def gradients(*xs):
         with lamella.GradientTape() as tape:
