@@ -136,8 +136,8 @@ class Rows(Source):
         """Each as a block of its own, since they differ in their numbers of entries."""
         for start in range(0, max(len(block.rows), 1), max(self.size, 1)):
             rows = np.asarray(block.rows[start : start + self.size], "int64")
-            if block.data.linked_sizes() == {len(rows)}:  # a whole graph: its columns would not follow a shuffle
-                rows = np.sort(rows)
+            if any(isinstance(x, SparseRows) and x.shape == (len(rows),) * 2 for x in tree.flatten(block.data.x)):
+                rows = np.sort(rows)  # it may be a whole graph, whose columns would not follow a shuffle
             data = super()._weighed(block.data.take(rows)).whole()
             numbers = rows if block.numbers is None else block.numbers[rows]
             yield Block(self.who, data, range(len(rows)), len(rows), numbers)

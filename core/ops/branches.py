@@ -42,12 +42,13 @@ def cond(pred: TensorLike, true_fn: Callable[..., Any], false_fn: Callable[..., 
         return tensors((true_fn if chosen else false_fn)(*operands))
 
     def branch(function: Callable[..., Any], guard: Tensor) -> Any:
+        structure: Any = None
+
         def step(*_: None) -> tuple[None, list[Tensor]]:
             nonlocal structure
             leaves, structure = tree.take_apart(tensors(function(*operands)))
             return None, leaves
 
-        structure: Any = None
         stacks = traced_loop(trace, step, None, None, 1, lambda _: guard)[1]
         return structure.unflatten(x[0] for x in stacks)
 

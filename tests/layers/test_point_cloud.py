@@ -115,6 +115,7 @@ def test_a_cloud_is_never_cut_or_shuffled():
     with pytest.raises(DTypeError, match="dense neighbours"):
         model.fit([square[0].toarray(), *square[1:]], y, verbose=0)
     expected = model.test_on_batch(square, y)
+    square[3] = sparse.csr_array(square[3])
     assert_allclose(model.fit(square, y, shuffle=True, verbose=0).history["loss"], [expected], rtol=1e-5)
 
 
