@@ -132,7 +132,10 @@ def test_like_keras(check):
     check()
 
 
-@pytest.mark.parametrize("name", [name for name in layers.recurrent.__all__ if name != "MultiRNNCell"])
+NOT_IN_KERAS = "AttentionCellWrapper", "GLSTMCell", "MultiRNNCell", "TimeFreqLSTMCell"
+
+
+@pytest.mark.parametrize("name", [name for name in layers.recurrent.__all__ if name not in NOT_IN_KERAS])
 def test_arguments_have_the_order_and_defaults_of_keras(name, keras):
     ours = getattr(layers, name)
     if hasattr(ours.__init__, "from_fields"):
