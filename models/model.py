@@ -192,7 +192,7 @@ class Model(Trainer):
         """
         from lamella.models.saving.loading import load_weights
 
-        load_weights(self, filepath, *[True] * bool(skip_mismatch))
+        load_weights(self, filepath, skip_mismatch)
 
 
 class Functional(Model):
