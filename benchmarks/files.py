@@ -47,8 +47,8 @@ def timed(module, name, spent):
 def measure(library, width, megabytes, action, path):
     os.environ.update(KERAS_BACKEND="jax", JAX_PLATFORMS="cpu")
     k = importlib.import_module(library)
-    importlib.import_module("h5py")
-    k.Sequential([k.Input((1,)), k.layers.Dense(1)]).get_weights()  # starts the backend
+    k.Sequential([k.Input((1,)), k.layers.Dense(1)]).save(f"{path}.tiny.keras")  # so that imports are not timed
+    k.saving.load_model(f"{path}.tiny.keras")
 
     def settled(model):  # JAX returns before its arrays are ready
         for weight in model.weights if library == "keras" else ():
