@@ -297,7 +297,7 @@ class Training:
         def pause() -> float:
             if progress.done > progress.first and not model.stop_training:
                 self.callbacks.call("_write_backup")
-            return min(x._steps_to_backup() for x in self.callbacks.callbacks)
+            return float(min(x._steps_to_backup() for x in self.callbacks.callbacks))
 
         try:
             run("train", self.source, step, self.callbacks, progress, lambda: model.stop_training, begun, pause)

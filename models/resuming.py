@@ -38,7 +38,7 @@ SAMPLED_ROWS = 64
 def checksum(facts: Any = None, arrays: Iterable[Any] = ()) -> str:
     total = zlib.crc32(json.dumps(facts, default=str).encode())
     for array in arrays:
-        total = zlib.crc32(np.ascontiguousarray(to_host(array)), total)
+        total = zlib.crc32(np.ascontiguousarray(to_host(array)).data, total)
     return f"{total:08x}"
 
 
