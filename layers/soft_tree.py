@@ -52,7 +52,7 @@ class SoftDecisionTree(Layer):
         self.bias = self.add_weight((nodes,), "zeros", name="bias")
         if self.features_per_node:
             generator = np.random.default_rng(self.seed_generator.state.numpy())
-            drawn = np.int32([generator.choice(width, seen, replace=False) for _ in range(nodes)])
+            drawn = np.array([generator.choice(width, seen, replace=False) for _ in range(nodes)], "int32")
             self.features = self.add_weight(drawn.shape, Constant(drawn), "int32", trainable=False, name="features")
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:

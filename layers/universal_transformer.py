@@ -106,7 +106,7 @@ class UniversalTransformer(Layer):
         places = self._signal(ops.arange(x.shape[1]) if mask is None else ops.cumsum(mask, 1, "int32") - 1)
         steps, drop = self._signal(ops.arange(self.num_steps)), self.residual_dropout
 
-        def block(s: Tensor) -> Tensor:
+        def block(s: Any) -> Any:
             z = self.self_norm(s)
             s += drop(self.self_attention(z, z, value_mask=mask, use_causal_mask=self.causal), training=training)
             if context is not None:

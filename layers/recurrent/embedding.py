@@ -43,7 +43,8 @@ class Embedding(Layer):
         input_length: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"autocast": False} | kwargs)  # float32 would round large float64 ids
+        kwargs.setdefault("autocast", False)  # float32 would round large float64 ids
+        super().__init__(**kwargs)
         for name, size in ("input_dim", input_dim), ("output_dim", output_dim):
             require(hasattr(size, "__index__") and size > 0, self, name, size, "a positive integer")
         self.input_dim: int = input_dim

@@ -73,7 +73,8 @@ class GLSTMCell(FactoredCell):
                 "Put a `Dense` before it, or change `groups`."
             )
         shape = self.groups, (self._features + self.output_size) // self.groups, 4 * self.units // self.groups
-        glorot_for_each = VarianceScaling(self.groups, "fan_avg", "uniform")  # the plain one counts groups in the fan
+        # Glorot for each group: the plain one would count the groups in the fan.
+        glorot_for_each = VarianceScaling(scale=self.groups, mode="fan_avg", distribution="uniform")
         self.kernel = self.add_weight(shape, glorot_for_each, name="kernel")
         self.bias = self.add_weight(shape[::2], "zeros", name="bias")
         if self.proj_units:
