@@ -19,8 +19,8 @@ from lamella.core.variable import Variable
 
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
-FIRST_ROOM = 64
-"""The steps that a `while_loop` can keep for its gradient, until a run needs more."""
+FIRST_ROOM = 8
+"""The steps that a `while_loop` can keep for its gradient, until a run needs more. Unused room costs time too."""
 
 
 def slice_of(x: Tensor) -> Tensor:
