@@ -8,7 +8,7 @@ from scipy import sparse
 
 import lamella
 from lamella import layers, ops
-from lamella.layers.point_cloud import PointCloudConv
+from lamella.layers import PointCloudConv
 
 Run = Callable[[], object]
 

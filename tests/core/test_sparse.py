@@ -7,8 +7,8 @@ from scipy import sparse
 
 import lamella
 from lamella import SparseTensor, ops
-from lamella.core.ops.sparse import sparse_from_features
 from lamella.errors import DTypeError, OutOfRangeError, ShapeError
+from lamella.ops import sparse_from_features
 
 HUGE = (300_000, 400_000)
 

@@ -8,7 +8,7 @@ from scipy import sparse
 import lamella
 from lamella import Input, SparseTensor, layers, ops
 from lamella.errors import DTypeError, ShapeError
-from lamella.layers.point_cloud import PointCloudConv
+from lamella.layers import PointCloudConv
 
 each_form = pytest.mark.parametrize("form", ["edges", "factorized"])
 
@@ -98,7 +98,7 @@ def test_learns_a_derivative_and_survives_saving(form, tmp_path, compiled):
     assert len(compiled()) <= 2
     assert model.evaluate(slopes(1), steps=20, verbose=0) < 0.01  # guessing 0 gives 1
     model.save(tmp_path / "model.keras")
-    loaded = lamella.saving.load_model(tmp_path / "model.keras", {"PointCloudConv": PointCloudConv})
+    loaded = lamella.saving.load_model(tmp_path / "model.keras")
     x, y = next(slopes(2))
     assert_allclose(loaded.predict_on_batch(x), model(x), atol=1e-5)
     assert_allclose(loaded.train_on_batch(x, y), model.train_on_batch(x, y), atol=1e-6)
