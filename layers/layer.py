@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from lamella.core import ops, tree
 from lamella.core.convert import TensorLike, as_tensor
-from lamella.core.device import Array
+from lamella.core.device import Array, is_array
 from lamella.core.dtypes import is_float, standardize_dtype
 from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import Call, KerasTensor, infer, record
@@ -94,7 +94,7 @@ class Layer(Storing):
     built = False
     supports_masking = False
     input_spec = None  # type: Any
-    _habits: Sequence[str] = ()
+    _habits = ()  # type: Sequence[str]
     _untracked: ClassVar[tuple[str, ...]] = ("_calls",)
 
     def __init_subclass__(cls) -> None:
@@ -119,6 +119,8 @@ class Layer(Storing):
         role, _, kind = name.rpartition("_")
         if kind in ("regularizer", "constraint") and (weight := vars(self).get("_named", {}).get(role)) is not None:
             setattr(weight, kind, value := _LOOKUPS[kind](value))
+        if self.built and name in vars(self) and (callable(value) or is_array(value)):
+            vars(self).setdefault("_replaced", {})[name] = True  # so a file cannot leave it to the constructor
         super().__setattr__(name, value)
         if name == "trainable" and "_calls" in vars(self):
             for variable in self._own_variables():

@@ -31,7 +31,7 @@ _UNUSED = {
     "^Lambda$": "module function_type output_shape_type output_shape_module",
     "Lookup$|^TextVectorization$": "has_input_vocabulary",
 }
-_IDLE = {
+_IDLE: dict[str, Config] = {
     "": {"time_major": False, "decay": 0, "reduction": "auto", "causal": False, "softmax_robust_masking": False},
     "^(Depthwise|Separable)Conv|Transpose$": {"groups": 1},
     "^SpatialDropout": {"noise_shape": None},
@@ -53,7 +53,7 @@ _TF_OPS = {
     """.split()},
 }  # fmt: skip
 """Only those that mean the same in TensorFlow, given the defaults below."""
-_TF_DEFAULTS = {"gelu": {"approximate": False}, "leaky_relu": {"alpha": 0.2}, "take": {"axis": 0}}
+_TF_DEFAULTS: dict[str, Config] = {"gelu": {"approximate": False}, "leaky_relu": {"alpha": 0.2}, "take": {"axis": 0}}
 _TF_OPERANDS = "y", "b", "indices", "slice_spec"
 _TF_ARGUMENTS = {
     "alpha": "negative_slope", "clip_value_max": "x_max", "clip_value_min": "x_min", "keep_dims": "keepdims",
@@ -121,7 +121,7 @@ def _function(name: str, role: str) -> Config:
 
 
 def _object(entry: Config, role: str) -> Config:
-    name, config = entry.get("registered_name") or entry["class_name"], entry["config"]
+    name, config = str(entry.get("registered_name") or entry["class_name"]), entry["config"]
     config = {"layers": config} if isinstance(config, list) else dict(config)
     if isinstance(config.get("name"), str):
         config["name"] = _name(config["name"])
@@ -247,7 +247,7 @@ def _wiring(config: Config) -> Config:
     outputs = _each_reference(config["output_layers"], lambda x: place([x[0], x[1] + (x[0] in wired), x[2]]))
     inputs = _each_reference(config["input_layers"], place)
     ends = {"input_layers": inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs}
-    return {"layers": entries} | _from_keras2(ends | {"output_layers": outputs}, "")
+    return {"layers": entries, **_from_keras2(ends | {"output_layers": outputs}, "")}
 
 
 def _constant(x: Any) -> Any:
@@ -273,7 +273,7 @@ def _layer(entry: Config, calls: list[tuple[Any, Config]]) -> Config:
 
 def _op(function: str, calls: list[tuple[Any, Config]]) -> Config:
     """One op for each of TensorFlow's, since the order of the layers' weights depends on their depths."""
-    if (op := _TF_OPS.get(function.rpartition(".")[2])) not in OPS or len(calls) != 1:
+    if (op := _TF_OPS.get(function.rpartition(".")[2], "")) not in OPS or len(calls) != 1:
         raise ValueError(f"{unknown('TensorFlow op', function, _TF_OPS)}\nBuild the model, and call `load_weights`.")
     inputs, options = calls[0]
     options = _TF_DEFAULTS.get(op, {}) | {key: x for key, x in options.items() if key != "name" and x is not None}

@@ -1,5 +1,7 @@
 """Which masks a config can spell out for Keras, which would otherwise lose them after attention and recurrence."""
 
+from typing import Any
+
 from lamella import layers
 from lamella.core import ops, tree
 from lamella.core.graph.symbolic import Call, KerasTensor
@@ -47,7 +49,7 @@ def _passes_on(layer: layers.Layer) -> bool:
     return isinstance(layer, (*_RECURRENT, Merge)) or type(layer).compute_mask is layers.Layer.compute_mask
 
 
-def remade(maker: Call) -> list[KerasTensor]:
+def remade(maker: Call) -> list[Any]:
     """The steps that make the layer's mask from its input. The last is the mask."""
     layer, x = maker.function, maker.args[0]
     if isinstance(layer, layers.Masking):

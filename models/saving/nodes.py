@@ -65,7 +65,7 @@ def wiring_config(wiring: Wiring) -> dict[str, Any]:
     lost = lost_masks(wiring)
 
     @cache
-    def mask_of(maker: Call) -> KerasTensor:
+    def mask_of(maker: Call) -> Any:
         for x in (steps := remade(maker)):
             write(x.origin)
         return steps[-1]
@@ -100,6 +100,8 @@ def _op_config(call: Call, name: str) -> tuple[dict[str, Any], tuple[Any, ...], 
     given = signature.bind(*call.args, **call.kwargs).arguments
     if op == "get_item" and isinstance(given["key"], list):
         given["key"] = (given["key"],)  # the outer list will be read as a tuple
+    if op in ("average_pool", "max_pool") and given.get("strides") is None:  # on which Keras's step fails
+        given["strides"] = given["pool_size"]
     if op == "einsum":
         return _op_entry(op, {"name": name, "subscripts": call.args[0]}), call.args[1:], {}
     operands, settings = [], {"name": name}

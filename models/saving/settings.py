@@ -8,6 +8,7 @@ import numpy as np
 
 from lamella.core.config import BUILT_IN
 from lamella.core.holder import Holder
+from lamella.core.operand import Operand
 from lamella.layers.layer import Layer
 from lamella.models.model import Model
 from lamella.models.saving.layout import layout
@@ -47,7 +48,7 @@ def _names(constructor: Any) -> tuple[str, ...]:
 
 
 def _attributes(layer: Layer) -> dict[str, Any]:
-    """The present values of the attributes that are named for arguments, if they are plain or lamella's own."""
+    """The present values of the attributes that are named for arguments, if plain or known to be new."""
 
     def is_plain(x: Any) -> bool:
         if isinstance(x, dict):
@@ -58,7 +59,11 @@ def _attributes(layer: Layer) -> dict[str, Any]:
         own = BUILT_IN.get(origin.__name__) is origin and not isinstance(x, Holder)
         return isinstance(x, str | int | float | np.number | np.bool_ | None) or own
 
-    return {name: _tagged(x) for name in sorted(_argument_names(layer)) if is_plain(x := vars(layer)[name])}
+    present = {name: vars(layer)[name] for name in sorted(_argument_names(layer))}
+    replaced = {
+        name for name in vars(layer).get("_replaced", ()) if not isinstance(present.get(name), Holder | Operand)
+    }
+    return {name: _tagged(x) for name, x in present.items() if name in replaced or is_plain(x)}
 
 
 def _tagged(x: Any) -> Any:
@@ -104,7 +109,7 @@ def apply_settings(model: Model, settings: Mapping[str, Any]) -> None:
         if isinstance(part, Optimizer):
             indices, names = saved["undecayed"]
             part.exclude_from_weight_decay([model.weights[index] for index in indices], names)
-        else:
+        elif isinstance(part, Layer):
             vars(part)["trainable"] = saved["trainable"]  # an assignment would pass it on
             part._habits = tuple(saved["habits"])
             for name in saved["now"].keys() & _argument_names(part):

@@ -249,7 +249,10 @@ MASKED = {
 
 
 @pytest.mark.filterwarnings("ignore:.*destroy the mask")
-@pytest.mark.parametrize("body", MASKED.values(), ids=MASKED)
+@pytest.mark.parametrize(
+    "body",
+    [pytest.param(x, id=k, marks=[] if k in ("stacked", "residual") else pytest.mark.slow) for k, x in MASKED.items()],
+)
 def test_masks_are_lost_where_keras_loses_them(body, tmp_path, keras):
     ids, x = keras.Input((3,), dtype="int32"), np.array([[1, 2, 0], [3, 0, 0], [0, 4, 1]])
     original = keras.Model(ids, body(keras.layers, keras.layers.Embedding(5, 4, "he_normal", mask_zero=True)(ids)))

@@ -72,12 +72,13 @@ OWN = {
     "AttentionCellWrapper": row(looped, lambda L: L.LSTMCell(3), 2), "GLSTMCell": row(looped, 4, groups=2),
     "TimeFreqLSTMCell": row(looped, 2, feature_size=2), "UniversalTransformer": row(STEPS, 2, 4),
     "SoftDecisionTree": row(ROWS, 2), "SplitLogits": row(ROWS, {"b": 1, "a": 3}),
+    "ContinuousMPS": row(ROWS, 2),
     "NeuralGPUCell": row(lambda cell, k: (IMAGES, cell), 2),
     "MultiRNNCell": row(looped, lambda L: [L.GRUCell(2), L.LSTMCell(3)]),
 }  # fmt: skip
 UNCALLED = {
     "StringLookup": row(None, vocabulary=["b", "a"]), "TextVectorization": row(None, ngrams=2, vocabulary=["b", "a"]),
-    "Hashing": row(None, 5),
+    "Hashing": row(None, 5), "PointCloudConv": row(None, 2),
     "InputLayer": row(None, (3,)), "Layer": row(None), "SegmentInput": row(None, 2), "UnsegmentInput": row(None),
 }  # fmt: skip
 """Those that no model of plain tensors holds: only their configs are compared."""
@@ -269,3 +270,26 @@ def test_an_attribute_changed_after_construction_is_kept(path):
         model.save(path)
         for again in load_model(path, {"Subclassed": Subclassed}), clone_model(model):
             assert (again.gain, again.shape) == (gain, ((2,), [2]))
+
+
+class Applying(layers.Layer):
+    def __init__(self, function, **kwargs):
+        super().__init__(**kwargs)
+        self.function = function
+
+    def call(self, x):
+        return self.function(x)
+
+
+def doubled(x):
+    return x * 2
+
+
+def test_a_function_put_in_later_is_kept_or_refused(path):
+    model = Sequential([Input((4,)), layer := Applying(lamella.ops.sin)])
+    layer.function = doubled
+    model.save(path)
+    assert_same(load_model(path, {"Applying": Applying, "doubled": doubled})(ROWS), ROWS * 2)
+    layer.function = lambda x: x
+    with pytest.raises(ValueError, match="lambda"):
+        model.save(path)
