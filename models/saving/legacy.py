@@ -330,9 +330,11 @@ def _habits(layer: Any, version: Version) -> dict[str, bool]:
             erases = version >= (3, 8) and isinstance(layer, layers.MultiHeadAttention)
             return {"erases": erases, "averages": version < (3, 10), "averages unless scored": fused}
         case Unprojected():
-            return {"blind to keys": True}
-        case Merge() | layers.Concatenate() if version < (3, 4):
-            by_features = getattr(layer, "axis", -1) != 1
+            return {"blind to keys": True, "drops": (3,) <= version < (3, 4)}
+        case Merge() | layers.Concatenate() if (3,) <= version < (3, 4):
+            return {"blind": True, "drops": True}
+        case Merge() | layers.Concatenate() if version < (3,):
+            by_features = getattr(layer, "axis", -1) not in (1, -2)
             return {"blind": by_features, "intersects": by_features}
         case GlobalPooling():
             return {"blind": not isinstance(layer, layers.GlobalAveragePooling1D)}
