@@ -9,7 +9,17 @@ import numpy as np
 from lamella.core import primitives as p
 from lamella.core.device import Array, is_array
 from lamella.core.dims import Dim
-from lamella.core.dtypes import FLOATS, INTEGERS, floatx, is_float, limits, promote, standardize_dtype
+from lamella.core.dtypes import (
+    COMPLEX,
+    FLOATS,
+    INTEGERS,
+    floatx,
+    is_float,
+    is_inexact,
+    limits,
+    promote,
+    standardize_dtype,
+)
 from lamella.core.errors import DTypeError
 from lamella.core.operand import Operand
 from lamella.core.sparse import SparseTensor, is_scipy_sparse, scipy_entries
@@ -25,7 +35,7 @@ def as_array(x: Any, dtype: str | None = None) -> Array:
     array = x if is_array(x) else np.asarray(x)
     if array.dtype == object and all(isinstance(item, Real | np.bool_) for item in array.flat):
         array = array.astype(dtype or floatx())  # as a table of mixed columns gives
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biufc":
         raise DTypeError(
             f"lamella got a {type(x).__name__} with elements of dtype {array.dtype}, but expected numbers.\n"
             "Encode text as numbers (apply text layers to the data first), and fill in missing values."
@@ -36,6 +46,13 @@ def as_array(x: Any, dtype: str | None = None) -> Array:
             dtype = floatx()
         elif dtype == "int64" and not hasattr(x, "dtype") and np.all(array == array.astype("int32")):
             dtype = "int32"
+        elif dtype == "complex128" and not hasattr(x, "dtype"):
+            dtype = promote(floatx(), "complex64")
+    elif array.dtype.kind == "c" and standardize_dtype(dtype) not in (*COMPLEX, "bool"):
+        raise DTypeError(
+            f"lamella got complex data, but expected {dtype}: the imaginary part would be lost.\n"
+            "Take `ops.real`, `ops.abs` or `ops.view_as_real` of it first."
+        )
     return array.astype(standardize_dtype(dtype), copy=False)
 
 
@@ -84,13 +101,17 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
     Python numbers, and NumPy's floats, take the type of the tensors beside them when they fit it.
     """
     dtype = reduce(promote, [x.dtype for x in operands if isinstance(x, Operand)], "bool")
-    if not is_float(dtype):
+    if not is_inexact(dtype):
         if dtype not in ("bool", "int32", "int64"):  # whether a size fits this type depends on its value
             operands = tuple(int(x) if isinstance(x, Dim) else x for x in operands)
         plain = [x for x in operands if not isinstance(x, Operand)]
         for x in sorted(plain, key=lambda x: isinstance(x, int | float)):
-            if not (isinstance(x, int | float) and (is_float(dtype) or (dtype in INTEGERS and _fits(x, dtype)))):
+            if not (isinstance(x, int | float) and (is_inexact(dtype) or (dtype in INTEGERS and _fits(x, dtype)))):
                 dtype = promote(dtype, as_tensor(x).dtype)
+    try:
+        return [as_tensor(x, dtype) for x in operands]
+    except DTypeError:  # complex data beside real tensors; looking for it beforehand would slow every op
+        dtype = promote(dtype, "complex64")
     return [as_tensor(x, dtype) for x in operands]
 
 

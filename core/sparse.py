@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,10 +96,6 @@ class SparseTensor(_Deferred):
             return dense
         return core.ops.where(self.with_values(core.ops.ones(self.values.shape, "int32")) > 0, dense, default)
 
-    def __matmul__(self, other: Any) -> Any:
-        a, b = core.convert.promoted(self, other)
-        return sparse_product(a, b) if isinstance(a, SparseTensor) and b.ndim in (1, 2) else core.ops.matmul(a, b)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseTensor, (self.indices, self.values, self.shape)
 
@@ -128,6 +124,14 @@ def sparse_product(a: SparseTensor, b: Tensor) -> Tensor:
     terms = a.values[column] * p.Gather(0)(b, a.indices[:, a.ndim - 1][column])
     add = p.ScatterAdd(0, (product(a.shape[:-1]), *b.shape[1:]))
     return p.Reshape(a.shape[:-1] + b.shape[1:])(add(terms, _places(a.indices, a.shape[:-1])[column]))
+
+
+def on_values(function: Callable[[Any], Any], x: Any) -> Any:
+    """`function(x)`, or the sparse `x` with that of its values. None stays None."""
+    if not isinstance(x, SparseTensor):
+        return function(x)
+    values = function(x.values)
+    return None if values is None else x.with_values(values)
 
 
 def densified(x: Any) -> Any:

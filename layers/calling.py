@@ -21,6 +21,7 @@ from lamella.core.dims import same_shape, static
 from lamella.core.dtypes import is_float
 from lamella.core.errors import ShapeError
 from lamella.core.graph.symbolic import KerasTensor
+from lamella.core.sparse import is_scipy_sparse
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
@@ -114,7 +115,7 @@ def as_tensors(value: Any, float_type: str | None) -> Any:
     """Each array in a structure as a tensor, with floats in `float_type`. Masks stay on."""
 
     def convert(x: Any) -> Any:
-        if not (isinstance(x, Tensor) or is_array(x) or (hasattr(x, "__array__") and np.ndim(x))):
+        if not (isinstance(x, Tensor) or is_array(x) or is_scipy_sparse(x) or (hasattr(x, "__array__") and np.ndim(x))):
             return x
         tensor = as_tensor(x)
         cast = as_tensor(tensor, float_type) if float_type and is_float(tensor.dtype) else tensor

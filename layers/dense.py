@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Any
 
-from lamella.core.convert import as_tensor
+from lamella.core import ops
 from lamella.core.dims import same, static
 from lamella.core.errors import ShapeError, require
 from lamella.core.tensor import Tensor
@@ -17,7 +17,6 @@ from lamella.layers.regularizers import RegularizerLike
 class Dense(Layer):
     """`activation(x @ kernel + bias)`: maps `(batch, ..., features)` to `(batch, ..., units)`.
 
-    >>> from lamella import ops
     >>> Dense(8, "relu")(ops.ones((32, 20))).shape
     (32, 8)
     """
@@ -59,5 +58,5 @@ class Dense(Layer):
                 f"{self} got an input of shape {static(inputs.shape)}, but expected (batch, ..., {features}), the "
                 f"shape it was built for.\nPass {features} features, or create a second layer for this input."
             )
-        y = as_tensor(inputs) @ self.kernel
+        y = ops.matmul(inputs, self.kernel)
         return self.activation(y if self.bias is None else y + self.bias)

@@ -5,9 +5,9 @@ from typing import Any
 
 from lamella.core import tree
 from lamella.core.errors import require
-from lamella.layers.calling import shapes_of
+from lamella.layers.calling import shapes_of, symbolic_inputs
 from lamella.layers.input_spec import InputSpec, check_inputs
-from lamella.layers.layer import Layer, symbolic_inputs
+from lamella.layers.layer import Layer
 
 
 class Identity(Layer):

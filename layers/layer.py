@@ -22,8 +22,17 @@ from lamella.core.state import using
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable, trial
 from lamella.layers import activations, constraints, habits, initializers, regularizers
-from lamella.layers.calling import as_tensors, by_name, completed, masks_of, parameters, scope, shapes_of, with_masks
-from lamella.layers.calling import symbolic_inputs as symbolic_inputs
+from lamella.layers.calling import (
+    as_tensors,
+    by_name,
+    completed,
+    masks_of,
+    parameters,
+    scope,
+    shapes_of,
+    symbolic_inputs,
+    with_masks,
+)
 from lamella.layers.input_spec import check_inputs
 from lamella.layers.storing import Storing
 

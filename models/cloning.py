@@ -64,7 +64,7 @@ def _remade(part: Holder, clone: Callable[[Any], Any]) -> Any:
 
 def _rewired(model: Any, inputs: Any, clone: Callable[[Any], Any], call_function: Any) -> Model:
     old = model._tensors[:1] if isinstance(model, Sequential) else model.inputs
-    new = [Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in old]
+    new = [Input(batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name) for x in old]
     new = new if inputs is None else tree.flatten(inputs)
     require(not old or len(new) == len(old), "clone_model", "input_tensors", inputs, f"{len(old)} of them")
 

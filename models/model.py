@@ -66,7 +66,8 @@ class Model(Trainer):
     @property
     def _is_wired(self) -> bool:
         """Whether its layers and their calls, and not a constructor of its own, say what it is."""
-        return self._wiring is not None and type(self).__init__ is Model.__init__
+        plain = type(self).__init__ is Model.__init__
+        return self._wiring is not None and (plain or self._wiring.is_all_of(*vars(self)["_arguments"]))
 
     def get_config(self) -> dict[str, Any]:
         from lamella.models.saving.nodes import wiring_config

@@ -19,6 +19,7 @@ from lamella.core.errors import ShapeError, require
 from lamella.core.graph.autodiff import GradientTape
 from lamella.core.graph.symbolic import Call, describe, infer
 from lamella.core.ops.indexing import gather
+from lamella.core.sparse import densified
 from lamella.core.tensor import Tensor
 from lamella.layers.calling import Statistics, as_tensors
 from lamella.layers.layer import Layer
@@ -193,7 +194,8 @@ class Trainer(Layer):
         return self.test_step(self._as_batch(data))
 
     def _predict(self, x: Any) -> Any:
-        return self.predict_step((x,) if isinstance(x, tuple) else self._as_batch(Data(x)))
+        y = self.predict_step((x,) if isinstance(x, tuple) else self._as_batch(Data(x)))
+        return tree.map_structure(densified, y)
 
     def _predict_with_std(self, x: Any) -> Any:
         losses, y = self._compiled("predict(return_std=True)").losses, self._predict(x)

@@ -7,7 +7,7 @@ from typing import Any
 from lamella.core import ops, tree
 from lamella.core.convert import as_tensor, with_mask
 from lamella.core.dims import same, static
-from lamella.core.dtypes import is_float
+from lamella.core.dtypes import is_float, is_inexact
 from lamella.core.errors import OutOfRangeError, ShapeError
 from lamella.core.graph.symbolic import Call, KerasTensor
 from lamella.core.naming import numbered
@@ -131,7 +131,7 @@ class Wiring:
                 f"{self.who} got shape {shape} for its input {declared.name!r}, but expected {declared.shape}.\n"
                 "Reshape the data, with one sample on each row, or change the `Input`."
             )
-        if is_float(x.dtype) and not is_float(declared.dtype):
+        if is_float(x.dtype) and not is_inexact(declared.dtype):
             check(x == ops.floor(x), x, partial(self._not_whole, declared))
         return with_mask(as_tensor(x, declared.dtype), mask)
 

@@ -13,6 +13,7 @@ from lamella.core.dims import same_shape
 from lamella.core.dtypes import COMPLEX, is_inexact
 from lamella.core.errors import DTypeError, ShapeError, Untraceable, require
 from lamella.core.graph.backward import backward, filled
+from lamella.core.sparse import SparseTensor, on_values
 from lamella.core.state import current, using
 from lamella.core.tensor import Grads, Tensor, clock
 from lamella.core.variable import Variable
@@ -72,7 +73,7 @@ class GradientTape:
             _check_real(*results)
         seeds = [filled(1, y) for y in results] if output_gradients is None else tree.flatten(output_gradients)
         pairs = [(y, p.Broadcast(y.shape)(as_tensor(dy, y.dtype))) for y, dy in zip(results, seeds, strict=True)]
-        wanted = set(tree.flatten(sources))
+        wanted: set[Any] = {x.values if isinstance(x, SparseTensor) else x for x in tree.flatten(sources)}
         if current.trace and (assigned := {x for x in wanted & current.trace.carried if not x.trainable}):
             raise Untraceable(f"it takes a gradient for {assigned.pop().path!r}, which a loop assigns")
         found = backward(
@@ -84,7 +85,7 @@ class GradientTape:
         for node, gradient in found.items():
             for source in {node, _owner(node)}:
                 totals[source] = totals[source] + gradient if source in totals else gradient
-        return tree.map_structure(totals.get, sources)
+        return tree.map_structure(lambda x: on_values(totals.get, x), sources)
 
     def _recorded(self, node: Tensor) -> bool:
         return any(start < node.born < stop for start, stop in self._spans)
@@ -96,7 +97,7 @@ def recorded(who: str, function: Callable[..., Any], argnums: int | Sequence[int
     require(all(-len(args) <= i < len(args) for i in positions), who, "argnums", argnums, f"less than {len(args)}")
 
     def source(x: Any) -> Any:
-        x = x if isinstance(x, Variable) else p.Alias()(as_tensor(x))
+        x = x if isinstance(x, Variable) else on_values(p.Alias(), as_tensor(x))
         if not is_inexact(x.dtype):
             raise DTypeError(
                 f"{who} got an argument of dtype {x.dtype}, but expected floats.\nWrite 2.0 for 2, or cast."
@@ -112,8 +113,8 @@ def recorded(who: str, function: Callable[..., Any], argnums: int | Sequence[int
 
 def gradient_or_zeros(tape: GradientTape, y: Tensor, sources: Any, upstream: Tensor | None = None) -> Any:
     _check_real(y)
-    found = tape.gradient(y, sources, upstream)
-    return tree.map_structure(lambda x, dx: filled(0, x) if dx is None else dx, sources, found)
+    found, zeros = tape.gradient(y, sources, upstream), functools.partial(filled, 0)
+    return tree.map_structure(lambda x, dx: on_values(zeros, x) if dx is None else dx, sources, found)
 
 
 def value_and_grad(

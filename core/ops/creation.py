@@ -13,6 +13,7 @@ from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.operand import Concrete
 from lamella.core.ops.shapes import as_shape, as_size, moveaxis, ravel, reshape
+from lamella.core.sparse import SparseTensor, densified
 from lamella.core.tensor import Tensor
 
 
@@ -21,10 +22,10 @@ def convert_to_tensor(
     x: TensorLike, dtype: Any = None, sparse: bool | None = None, ragged: bool | None = None
 ) -> Tensor:
     """`x` as a tensor. Arrays keep their type; Python numbers become `floatx()` and int32."""
-    require(
-        not (sparse or ragged), "convert_to_tensor", "(sparse, ragged)", (sparse, ragged), "neither: tensors are dense"
-    )
-    return as_tensor(x, dtype)
+    require(not ragged, "convert_to_tensor", "ragged", ragged, "False: pad and mask instead")
+    tensor = as_tensor(x, dtype)
+    require(not sparse or isinstance(tensor, SparseTensor), "convert_to_tensor", "sparse", sparse, "it for sparse `x`")
+    return densified(tensor) if sparse is False else tensor
 
 
 array = convert_to_tensor

@@ -7,7 +7,7 @@ from lamella.core import primitives as p
 from lamella.core import tree
 from lamella.core.convert import as_tensor
 from lamella.core.dims import Size, assume_nonnegative, same, same_shape
-from lamella.core.dtypes import is_float, promote
+from lamella.core.dtypes import is_inexact, promote
 from lamella.core.errors import CarryError, ShapeError, require
 from lamella.core.graph.autodiff import checked_gradients
 from lamella.core.graph.backward import filled
@@ -217,7 +217,7 @@ def _with_rule(cell_grad: Callable[..., Any], arguments: tuple[Any, ...], extras
     def rule(dy: dict[int, Tensor]) -> Grads:
         upstream = tree.pack_sequence_as(state, [dy.get(i, filled(0, y)) for i, y in enumerate(results)])
         given = tree.leaves_like(arguments, tuple(cell_grad(*arguments, extras, upstream)))
-        floats = [dx if is_float(x.dtype) else None for dx, x in zip(given, sources, strict=True)]
+        floats = [dx if is_inexact(x.dtype) else None for dx, x in zip(given, sources, strict=True)]
         return [*checked_gradients("recurrent", floats, sources), *[None] * len(tree.flatten(extras))]
 
     return tree.pack_sequence_as(state, p.with_gradient(rule, results, sources + tree.flatten(extras)))

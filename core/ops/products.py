@@ -7,6 +7,7 @@ from lamella.core.convert import TensorLike, promoted
 from lamella.core.errors import ShapeError, require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.shapes import as_axes, moveaxis, ravel
+from lamella.core.sparse import SparseTensor, sparse_product
 from lamella.core.tensor import Tensor
 
 
@@ -20,6 +21,8 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     a, b = (p.cast(x, "int32") if x.dtype == "int8" else x for x in _factors(x1, x2))
     if not (a.ndim and b.ndim):
         raise ShapeError(f"matmul got shapes {a.shape} and {b.shape}, but expected no scalar.\nUse `*` to scale.")
+    if isinstance(a, SparseTensor) and b.ndim <= 2:
+        return sparse_product(a, b)
     if b.ndim <= 2 or a.ndim == 1:
         return dot(a, b)
     batch = p.broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])

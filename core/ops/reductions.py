@@ -6,10 +6,10 @@ from typing import Any
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import assume_nonnegative, product
-from lamella.core.dtypes import ITEMSIZE
+from lamella.core.dtypes import COMPLEX, ITEMSIZE
 from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
-from lamella.core.ops.arithmetic import exp, isfinite, log, sqrt, square, stop_gradient, where
+from lamella.core.ops.arithmetic import exp, inexact, isfinite, log, sqrt, square, stop_gradient, where
 from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_size, concatenate, expand_dims, ravel, reshape
 from lamella.core.tensor import Tensor
 
@@ -66,14 +66,15 @@ def any(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @deferrable
 def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    (x,) = floating(x)
+    (x,) = inexact(x)
     return p.DIVIDE(sum(x, axis, keepdims), as_tensor(product(x.shape[a] for a in as_axes(axis, x.ndim)), x.dtype))
 
 
 @deferrable
 def var(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x = as_tensor(x)
-    return mean(square(x - mean(x, axis, keepdims=True)), axis, keepdims)
+    deviation = x - mean(x, axis, keepdims=True)
+    return mean(square(abs(deviation) if x.dtype in COMPLEX else deviation), axis, keepdims)
 
 
 @deferrable

@@ -16,14 +16,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Any
 
-from lamella.core.dtypes import floatx
 from lamella.core.errors import DamagedFileError
 from lamella.models.model import Model
 from lamella.models.saving.configs import as_json, serialize_keras_object
 from lamella.models.saving.durable import FORMAT_VERSION, check_seal, check_version, checksum, replacing, seal_for
 from lamella.models.saving.formats import first_bytes, open_file, unreadable
 from lamella.models.saving.layout import layout
-from lamella.models.saving.settings import settings_of
 from lamella.models.saving.weights import MOST_JSON_BYTES, destination, read_shards, read_weights, write_weights
 from lamella.models.saving.window import Window
 
@@ -37,8 +35,7 @@ _FAULTS = zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, Runti
 def save_model(model: Model, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
     """Writes the model, its weights, and what `compile` was given, to a `.keras` file."""
     path = destination("save", model, filepath, ".keras", overwrite)
-    settings = serialize_keras_object(settings_of(model))
-    config = as_json(serialize_keras_object(model) | {"settings": settings, "floatx": floatx()})
+    config = as_json(serialize_keras_object(model))
     saved = f"{datetime.now():%Y-%m-%d@%H:%M:%S}"
     metadata = {"keras_version": KERAS_VERSION, "date_saved": saved, "lamella_format": FORMAT_VERSION}
     with replacing(path) as file:

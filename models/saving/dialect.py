@@ -43,7 +43,7 @@ def from_keras(kind: type, config: dict[str, Any]) -> dict[str, Any]:
     """Without the arguments that do nothing, and that lamella lacks."""
     known = _parameters(kind)
     idle = {name for name, x in config.items() if x is None or (name in _IDLE and x == _IDLE[name])}
-    return {name: x for name, x in config.items() if name in known or name not in {*idle, "vocabulary_size"}}
+    return {name: x for name, x in config.items() if name in known or name not in idle}
 
 
 def _parameters(kind: Any) -> dict[str, inspect.Parameter]:

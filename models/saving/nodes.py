@@ -86,7 +86,8 @@ def wiring_config(wiring: Wiring) -> dict[str, Any]:
 
     with sharing():
         for x in wiring.flat_inputs:
-            add(x, serialize_keras_object(InputLayer(batch_shape=x.shape, dtype=x.dtype, name=x.name)), x.name)
+            layer = InputLayer(batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name)
+            add(x, serialize_keras_object(layer), x.name)
             places[x] = [x.name, 0, 0]
         for call in wiring.calls:
             write(call)

@@ -48,7 +48,11 @@ def _affine(y: Tensor) -> tuple[Variable, Variable | None] | None:
     y, bias = _bare(y), None
     if y.op is p.ADD and (bias := _variable(y.inputs[1])) is not None and bias.shape == y.shape[-1:]:
         y = _bare(y.inputs[0])
-    kernel = _variable(y.inputs[1]) if isinstance(y.op, p.Product) else None
+    match y:
+        case Tensor(p.ScatterAdd(), [Tensor(p.MULTIPLY, [_, Tensor(p.Gather(), [factor, _])]), _]):  # a sparse product
+            kernel = _variable(factor)
+        case _:
+            kernel = _variable(y.inputs[1]) if isinstance(y.op, p.Product) else None
     return None if kernel is None or kernel.ndim < 2 else (kernel, bias)
 
 

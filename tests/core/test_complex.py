@@ -37,6 +37,8 @@ SHARED = {
     "with-reals": lambda m, a, b: (a * abs(b), abs(b) - a, a / abs(b), a @ abs(b), m.exp(a)),
     "products": lambda m, a, b: (a @ b, m.outer(a[0], b[1]), m.einsum("ii,jk,kl->lj", a, b, a), m.tensordot(a, b)),
     "sums": lambda m, a, b: (m.sum(a), m.sum(b, 1), m.cumsum(a, 0), m.linalg.norm(a), m.linalg.norm(b, 1, 0)),
+    "moments": lambda m, a, b: (m.mean(a), m.var(a, 0), m.std(b)),
+    "literals": lambda m, a, b: (a * 1j, 2j + abs(b), abs(a) * np.array([1j, 2, 3])),
     "views": lambda m, a, b: (a.T, m.reshape(b, (9,)), m.broadcast_to(a[0], (2, 3)), m.tile(a, 2), a[::-1, 1:]),
     "joins": lambda m, a, b: (m.concatenate([a, abs(b)]), m.stack([a, b]), m.pad(a, 1), m.where(MASK, a, b)),
     "picks": lambda m, a, b: (a[ROWS], m.roll(b, 1, 0), m.triu(a), m.repeat(b, 2, 0), m.pad(a, 1, "reflect")),
@@ -56,6 +58,12 @@ CASES = {name: (lambda a, b, f=f: f(ops, a, b), lambda a, b, f=f: f(np, a, b)) f
     "while_loop": (
         lambda a, b: ops.while_loop(lambda z, n: n < 2, lambda z, n: (z * b, n + 1), (a, 0))[0],
         lambda a, b: a * b * b,
+    ),
+    "recurrent": (
+        lambda a, b: ops.recurrent(
+            lambda w, s, x: (w * s + x, None), b[0], b[1], a[:1], lambda w, s, x, _, d: (d * conj(s), d * conj(w), d)
+        )[1],
+        lambda a, b: b[0] * b[1] + a[0],
     ),
     "cond": (lambda a, b: ops.cond(abs(a[0, 0]) > 0, lambda: a * b, lambda: a / b), lambda a, b: a * b),
     "vmap": (
@@ -149,6 +157,7 @@ REFUSED = {
     "maximum": lambda z: ops.maximum(z, 0),
     "power": lambda z: z**0.5,
     "floor_divide": lambda z: z // 2,
+    "data": lambda z: ops.array(np.array([1j]), "float32"),
     "cast": lambda z: ops.cast(z, "float32"),
     "cast-to-integer": lambda z: ops.cast(z, "int32"),
     "slice_update": lambda z: ops.slice_update(ops.zeros((2, 2)), (0, 0), z),
@@ -175,3 +184,13 @@ def test_a_complex_variable_cannot_be_trained():
 def test_view_as_complex_needs_pairs():
     with pytest.raises(errors.ShapeError, match=r"\(2, 3\), but expected \(\.\.\., 2\)"):
         view_as_complex(floats(2, 3))
+
+
+def test_data_keeps_its_imaginary_part():
+    assert [ops.array(x).dtype for x in (1j, [1, 2j], np.array([1j]))] == ["complex64", "complex64", "complex128"]
+    z, start = complexes(8, 2).numpy(), lamella.Input((2,), dtype="complex64")
+    model = lamella.Model(start, layers.Dense(1)(imag(start)))
+    model.compile(lamella.optimizers.SGD(0.3), "mse")
+    assert model.fit(z, z.imag.sum(1), epochs=200, verbose=0).history["loss"][-1] < 1e-4
+    turned = lamella.Model(start, start * 1j)
+    assert_near([turned.predict(x, verbose=0) for x in (z, z.real)], [z * 1j, z.real * 1j])

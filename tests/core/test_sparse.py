@@ -72,6 +72,16 @@ def test_types_promote_as_dense_ones_do(run):
     assert ops.cast(x.with_values([0.5, 0.5]), "int32").numpy().tolist() == [[0, 1]]
 
 
+def test_the_gradient_for_a_sparse_tensor_is_that_of_its_values(run):
+    x, b = SparseTensor([[0, 1], [1, 0]], [2.0, 3.0], (2, 2)), np.float32([5, 7])
+    used, unused = run(lamella.grad(lambda x, _: ops.sum(x @ b) + ops.sum(x * x), (0, 1)), x, x)
+    assert (used.values.numpy().tolist(), unused.values.numpy().tolist()) == ([11, 11], [0, 0])
+    with lamella.GradientTape() as tape:
+        y = x @ b
+    assert tape.gradient(y, x).numpy().tolist() == [[0, 7], [5, 0]]
+    assert type(ops.convert_to_tensor(x, sparse=False)) is lamella.Tensor
+
+
 def test_a_stored_zero_is_not_the_default():
     assert SparseTensor([[0], [2], [2]], [0, 1, -1], [3]).to_dense(9).numpy().tolist() == [0, 9, 0]
 
@@ -91,7 +101,7 @@ def test_a_huge_one_is_never_written_out(run):
     def function(x, b):
         assert (ops.shape(x), ops.ndim(x), ops.size(x)) == (HUGE, 2, 120_000_000_000)
         y = ops.cond(b[1] > 0, lambda: x.with_values(-x.values), lambda: x)
-        return y, y @ b, lamella.grad(lambda b: ops.sum(x @ b))(b)
+        return y, ops.matmul(y, b), lamella.grad(lambda b: ops.sum(x @ b))(b)
 
     y, product, gradient = run(function, x, b)
     assert (y.shape, y.values.numpy().tolist()) == (HUGE, [-2, -3])
@@ -157,11 +167,14 @@ def test_sparse_from_features(run):
     lamella.check_gradients(lambda values: function(IDS, values), [[5.0, 6.0, 7.0]])
 
 
-def test_sparse_from_features_in_a_model():
+def test_sparse_from_features_in_a_model(tmp_path):
     ids, values = lamella.Input((3,), dtype="int32", sparse=True), lamella.Input((3,), sparse=True)
     features = sparse_from_features(ids, values, (None, 4))
     assert (features.shape, features.sparse) == ((None, 4), True)
     model = lamella.Model([ids, values], lamella.layers.Dense(1, kernel_initializer="ones")(features))
+    model.save(tmp_path / "model.keras")
+    model = lamella.saving.load_model(tmp_path / "model.keras")
+    assert all(x.sparse for x in lamella.models.clone_model(model).inputs)
     assert_array_equal(model.predict([IDS, IDS.with_values([5.0, 6.0, 7.0])], verbose=0), [[11], [7]])
 
 

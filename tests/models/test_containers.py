@@ -190,10 +190,8 @@ def test_vocabularies_go_both_ways(kind, options, data, direction, whole, keras)
 
 @pytest.mark.parametrize("direction", ["to Keras", "from Keras"])
 @pytest.mark.parametrize(("mode", "room"), [("int", None), ("multi_hot", None), ("tf_idf", None), ("tf_idf", 8)])
-def test_a_model_with_an_adapted_lookup_goes_both_ways(mode, room, direction, whole, keras, request):
+def test_a_model_with_an_adapted_lookup_goes_both_ways(mode, room, direction, whole, keras):
     pytest.importorskip("tensorflow")
-    if direction == "from Keras" and mode != "int" and not room:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="dialect.from_keras drops vocabulary_size"))
     writer, reader = (lamella, keras) if direction == "to Keras" else (keras, lamella)
     lookup = writer.layers.IntegerLookup(room, output_mode=mode, pad_to_max_tokens=bool(room))
     lookup.adapt(x := np.array([[7, 40, 7], [5, 7, 9]]))

@@ -73,7 +73,10 @@ USES = {
         stack,
         lambda m, s: [m.predict(s(X), 8, 0), m.predict_on_batch(s(X)), m.predict((s(X[:0])), verbose=0)],
     ),
+    "kalman": (declared, lambda m, s: m.compile("ekf", m.loss) or m.train_on_batch(s(X), Y)),
     "no-entries": (declared, lambda m, s: m.train_on_batch(s(0 * X), Y)),
+    "echo": (lambda: lamella.Sequential([layers.Identity()]), lambda m, s: [m.predict(s(X), 11, 0), m(s(X))]),
+    "own": (lambda: stack(layers.Lambda(lambda x: x[:, 1:] * x[:, :1] + 1)), lambda m, s: m(s(X))),
     "call": (declared, lambda m, s: m(s(X))),
 }
 
