@@ -235,6 +235,11 @@ def assume_nonnegative(size: Size) -> bool:
     return size >= 0
 
 
+def assume_same(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal. Symbols are taken to be, and checked before each run, so neither gets fixed."""
+    return assume_nonnegative(a - b) and assume_nonnegative(b - a)
+
+
 def static(shape: Iterable[Size | None]) -> tuple[Any, ...]:
     """The shape as Keras writes it, with None for each run-time size."""
     return tuple(None if isinstance(size, Dim) else size for size in shape)

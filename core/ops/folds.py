@@ -64,7 +64,7 @@ def map_reduce_sum(fn: Callable[[Any], Any], elems: Any, method: str = "fold") -
     who, elems = "map_reduce_sum", loops.sequences(elems)
     stackers: dict[str, Callable[..., Any]] = {"map": loops.map, "vmap": loops.vectorized_map, "unstack": _unrolled}
     require(method in ("fold", *stackers), who, "method", method, "'fold', 'map', 'vmap' or 'unstack'")
-    require(assume_nonnegative(loops._length(who, elems) - 1), who, "elems", "no elements", "at least one")
+    require(assume_nonnegative(loops.steps_of(who, elems) - 1), who, "elems", "no elements", "at least one")
     if method == "fold":
         return _streamed(fn, elems)
     return tree.map_structure(lambda terms: reductions.sum(terms, 0), stackers[method](fn, elems))

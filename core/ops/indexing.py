@@ -9,7 +9,7 @@ import numpy as np
 from lamella import core
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, promoted
-from lamella.core.dims import Dim, Shape, Size, assume_nonnegative, product, same_shape
+from lamella.core.dims import Dim, Shape, Size, assume_nonnegative, assume_same, product, same_shape
 from lamella.core.dtypes import INTEGERS, ITEMSIZE, is_float
 from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import deferrable
@@ -32,11 +32,6 @@ def check_range(values: Tensor, count: Size, who: str, fix: str, wrap: bool = Fa
 
 def check_positive(who: object, name: str, value: Any) -> None:
     require(hasattr(value, "__index__") and value > 0, who, name, value, "a positive integer")
-
-
-def assume_same(a: Size, b: Size) -> bool:
-    """Whether two sizes are equal. Symbols are taken to be, and checked before each run, so neither gets fixed."""
-    return assume_nonnegative(a - b) and assume_nonnegative(b - a)
 
 
 def as_indices(indices: TensorLike, who: str) -> Tensor:

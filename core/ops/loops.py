@@ -72,7 +72,7 @@ def in_parts(step: Step) -> Step:
     return stepped
 
 
-def _length(who: str, xs: Any, length: Any = None) -> Size:
+def steps_of(who: str, xs: Any, length: Any = None) -> Size:
     lengths: list[Any] = [x.shape[0] if x.shape else None for x in tree.flatten(xs)]
     lengths += [] if length is None else [as_size(length)]
     if not lengths or any(size is None or not same(size, lengths[0]) for size in lengths):
@@ -91,7 +91,7 @@ def _pair(who: str, result: Any) -> Any:
 
 def _scan(who: str, f: Step, init: Any, xs: Any, length: Any = None, **options: bool) -> tuple[Any, Any]:
     carry, xs = tensors(init), sequences(xs)
-    length = _length(who, xs, length)
+    length = steps_of(who, xs, length)
 
     def step(before: Any, x: Any) -> tuple[Any, Any]:
         after, y = _pair(who, f(before, x))
@@ -143,7 +143,7 @@ def vectorized_map(function: Callable[[Any], Any], elements: Any) -> Any:
 def _fold(who: str, fn: Callable[[Any, Any], Any], elems: Any, initializer: Any, reverse: bool) -> Any:
     """Steps that change the accumulator's shape or type are taken before the loop."""
     rest, total = sequences(elems), tensors(initializer)
-    length, end, others = _length(who, rest), -reverse, slice(None, -1) if reverse else slice(1, None)
+    length, end, others = steps_of(who, rest), -reverse, slice(None, -1) if reverse else slice(1, None)
     taken = 0
     if initializer is None:
         require(assume_nonnegative(length - 1), who, "elems", "no elements", "at least one, or an initializer")

@@ -4,7 +4,7 @@ from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor
-from lamella.core.dims import product
+from lamella.core.dims import assume_same, product
 from lamella.core.dtypes import INTEGERS
 from lamella.core.errors import DTypeError, ShapeError, Untraceable
 from lamella.core.graph.graph import Graph
@@ -12,7 +12,7 @@ from lamella.core.graph.rewrites import simplify
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import minimum
 from lamella.core.ops.creation import arange
-from lamella.core.ops.indexing import assume_same, check_positive, gather, pad
+from lamella.core.ops.indexing import check_positive, gather, pad
 from lamella.core.ops.reductions import cumsum, widened
 from lamella.core.ops.shapes import stack
 from lamella.core.state import current
