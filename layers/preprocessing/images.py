@@ -167,16 +167,6 @@ class RandomWarp(ImageLayer):
         return image.sample(x, rows + top, columns + left, self.interpolation, self.fill_mode, self.fill_value)
 
 
-def _sine(turns: Tensor) -> Tensor:
-    """`sin(2 pi turns)`, by a series that compiles where `sin` does not."""
-    turns = turns - ops.round(turns)
-    angle = 2 * math.pi * ops.where(ops.abs(turns) > 0.25, ops.sign(turns) / 2 - turns, turns)
-    series: Any = 1.0
-    for order in range(13 if angle.dtype == "float32" else 21, 1, -2):
-        series = 1 - series * angle * angle * (1 / (order * (order - 1)))
-    return ops.multiply(angle, series)
-
-
 class RandomRotation(RandomWarp):
     """In training, rotates each image anticlockwise by a fraction of a full turn, drawn from `factor`."""
 
@@ -188,8 +178,8 @@ class RandomRotation(RandomWarp):
     data_format: str | None = None
 
     def _source(self, images: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        turns = self._draw(images, *self._span("factor"))
-        sin, cos = _sine(turns), _sine(turns + 0.25)
+        angle = 2 * math.pi * self._draw(images, *self._span("factor"))
+        sin, cos = ops.sin(angle), ops.cos(angle)
         return sin * x + cos * y, cos * x - sin * y
 
 

@@ -6,7 +6,7 @@ Each is accurate to a few units in the last place, and treats NaN and infinities
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ LN2_HIGH = 355 / 512
 """So few bits that a multiple of it is exact."""
 
 LN2_LOW = -2.1219444005469058277e-4
+
+TURNS = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE5163AB
+"""1 / (2 pi), times 2**226."""
 
 
 class Format(NamedTuple):
@@ -107,9 +110,10 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
 @cache
 def _interpolant(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """A polynomial in t, from -1 to 1, that follows the function from `low` to `high`."""
-    chebyshev: Any = np.polynomial.chebyshev
-    fitted = chebyshev.chebinterpolate(np.vectorize(lambda t: function(low + (t + 1) * (high - low) / 2)), degree)
-    return list(chebyshev.cheb2poly(fitted))
+    angles = (np.arange(512) + 0.5) * math.pi / 512  # so many that their rounding errors average out
+    values = np.array([function(low + (t + 1) * (high - low) / 2) for t in np.cos(angles)])
+    first, *rest = (math.fsum(values * np.cos(k * angles)) / 256 for k in range(degree + 1))
+    return list(np.polynomial.chebyshev.cheb2poly([first / 2, *rest]))
 
 
 def _fitted(x: Scalar, function: Callable[[float], float], low: float, high: float, degree: int) -> Scalar:
@@ -117,20 +121,30 @@ def _fitted(x: Scalar, function: Callable[[float], float], low: float, high: flo
     return _polynomial(t, _interpolant(function, low, high, degree))
 
 
-def _erf_near_zero(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
-
-
-def _erf_tail(x: float) -> float:
-    return math.log(math.erfc(x)) + x * x
+def _erf_rate(x: float) -> float:
+    return (math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x + x
 
 
 def _erf(x: Scalar) -> Scalar:
     end = _by_precision(x, 4, 6)  # from here on it rounds to 1
-    size = _clamp(abs(x), 1, end)
-    far = 1 - _exp(_fitted(size, _erf_tail, 1, end, _by_precision(x, 8, 24)) - size * size)
-    near = x * _fitted(x * x, _erf_near_zero, 0, 1, _by_precision(x, 6, 11))
-    return select(abs(x) < 1, near, select(x < 0, -far, far))
+    size = select(abs(x) > end, end, abs(x))
+    a, r = _split_exp(size * (_fitted(size, _erf_rate, 0, end, _by_precision(x, 11, 30)) - size), large=False)
+    negated = r.apply("fma", a, a - 1)
+    return select(x < 0, negated, -negated)
+
+
+def _sine(x: Scalar, ahead: float = 0.0) -> Scalar:
+    """Of a float32 angle and `ahead` turns more. Its product with each 28 bits of `TURNS` is exact in float64."""
+    wide = x.cast("float64")
+    turns = wide.like(ahead)
+    for done in range(28, 225, 28):
+        part = wide * math.ldexp((TURNS >> (224 - done)) % (1 << 28), -done - 2)
+        turns += part - part.apply("rint")
+    turns -= turns.apply("rint")
+    turns = select(abs(turns) > 0.25, select(turns < 0, turns.like(-0.5), 0.5) - turns, turns)
+    angle = (turns * (2 * math.pi)).cast(x.dtype)
+    series = _polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)])
+    return (angle * angle * angle).apply("fma", series, angle)
 
 
 FUNCTIONS: dict[str, Callable[..., Scalar]] = {
@@ -141,6 +155,8 @@ FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "log1p": _log1p,
     "power": _power,
     "erf": _erf,
+    "sin": _sine,
+    "cos": lambda x: _sine(x, 0.25),
 }
 
 
