@@ -13,6 +13,11 @@ from lamella.core.tensor import Tensor
 MAX_DEPTH = 48
 """Longer chains are cut, which bounds recursion and the size of a kernel."""
 
+REPEATS = 4
+"""How many cheap operations in a row may be computed again by each kernel that needs them."""
+
+_CHEAP = p.ADD, p.SUBTRACT, p.MULTIPLY, p.NEGATIVE, p.RELU, p.EQUAL, p.LESS, p.LESS_EQUAL, p.WHERE
+
 
 def is_native(node: Tensor) -> bool:
     """Whether the node can be lowered. The others are evaluated between compiled parts."""
@@ -32,6 +37,7 @@ def stored_values(graph: Graph, sinks: Mapping[int, Hashable]) -> set[Tensor]:
     """
     sites: dict[Tensor, set[tuple[Hashable, ...]]] = defaultdict(set)
     depth: dict[Tensor, int] = defaultdict(int)
+    repeated: dict[Tensor, int] = defaultdict(int)
     reread: set[Tensor] = set()
     stored: set[Tensor] = set()
     for position, output in enumerate(graph.outputs):
@@ -44,18 +50,24 @@ def stored_values(graph: Graph, sinks: Mapping[int, Hashable]) -> set[Tensor]:
         if isinstance(op, p.View):
             keep = False
         elif isinstance(op, p.Elementwise | p.Gather):
-            keep = node in reread or len(sites[node]) > 1
+            keep = node in reread or (len(sites[node]) > 1 and not (_is_cheap(node) and repeated[node] < REPEATS))
         else:
             keep = not isinstance(op, p.Iota | p.SizeOf)
         if keep or depth[node] >= MAX_DEPTH:
             stored.add(node)
-            sites[node], depth[node] = {(id(node),)}, 0
+            sites[node], depth[node], repeated[node] = {(id(node),)}, 0, 0
         for position, x in enumerate(node.inputs[:1] if isinstance(op, p.Check) else node.inputs):
             sites[x] |= {(*site, op) for site in sites[node]} if isinstance(op, p.View) else sites[node]
             depth[x] = max(depth[x], depth[node] + 1)
+            repeated[x] = max(repeated[x], repeated[node] + (len(sites[node]) > 1 and not isinstance(op, p.View)))
             if _rereads(node, position) or (isinstance(op, p.View) and node in reread):
                 reread.add(x)
     return stored
+
+
+def _is_cheap(node: Tensor) -> bool:
+    """Whether computing it again reads no more memory than loading it would."""
+    return node.op in _CHEAP and sum(product(x.shape) == product(node.shape) for x in node.inputs) <= 1
 
 
 def _rereads(node: Tensor, position: int) -> bool:

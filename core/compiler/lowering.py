@@ -32,31 +32,49 @@ from lamella.core.compiler.kernel import (
 )
 from lamella.core.compiler.merging import drop_unread, in_place, merge
 from lamella.core.device import Array
-from lamella.core.dims import BATCH, Shape, divide_exactly, dot, product, symbol, symbols
+from lamella.core.dims import BATCH, Shape, Size, divide_exactly, dot, product, resolve, symbol, symbols
 from lamella.core.graph.graph import Graph, is_constant
 from lamella.core.graph.rewrites import simplify
 from lamella.core.graph.scan import Scan
 from lamella.core.scalar import Scalar, constant, select, transform
 from lamella.core.tensor import Spec, Tensor
+from lamella.core.tree import topological
 
 Reader: TypeAlias = Callable[[Shape], Scalar]
 """Gives a tensor's element at an index."""
 
 
-def lower(graph: Graph, updated: Sequence[int]) -> tuple[Lowered, dict[Buffer, Array]]:
+def lower(
+    graph: Graph, updated: Sequence[int], sizes: Mapping[str, int] | None = None
+) -> tuple[Lowered, dict[Buffer, Array]]:
     """The statements of a graph, and the constants that they read.
 
     The last outputs of the graph are new values for the inputs at the positions `updated`.
+    Given the likely `sizes`, it may use scatters that overwrite, which must then run in order.
     """
     count = len(graph.outputs) - len(updated)
     inputs = [_external(x.spec) for x in graph.inputs]
     outputs = [_external(x.spec) for x in graph.outputs[:count]]
-    lowering = _Lowering(itertools.count(), {})
+    lowering = _Lowering(itertools.count(), {}, _thin_scatters(graph, sizes) if sizes else set())
     targets = {position: place.at for position, place in enumerate(outputs)}
     updates = {count + position: inputs[index].at for position, index in enumerate(updated)}
     compute, commit = lowering.graph(graph, [place.at for place in inputs], targets, updates)
     drop_unread(compute, commit)
     return Lowered([x.buffer for x in inputs], [x.buffer for x in outputs], compute, commit), lowering.constants
+
+
+def _thin_scatters(graph: Graph, sizes: Mapping[str, int]) -> set[Tensor]:
+    """Those that reach few rows of a table, as an embedding's gradient does, and are read element by element."""
+    factors = [x for node in graph.operations if isinstance(node.op, p.Product | Scan) for x in node.inputs]
+    viewed = set(topological(factors, lambda x: x.inputs if isinstance(x.op, p.View) else ()))
+
+    def is_thin(node: Tensor, axis: int, updates: Tensor, indices: Tensor) -> bool:
+        whole_rows = axis == node.ndim - 2 and indices.shape == (*updates.shape[:-1], 1) != updates.shape
+        one_table = whole_rows and product(node.shape) == node.shape[axis] * updates.shape[-1]
+        return one_table and 2 * resolve(product(indices.shape), sizes) < resolve(node.shape[axis], sizes)
+
+    scatters = (node for node in graph.operations if node not in viewed)
+    return {x for x in scatters if isinstance(x.op, p.ScatterAdd) and is_thin(x, x.op.axis, *x.inputs)}
 
 
 def _external(spec: Spec) -> Place:
@@ -133,8 +151,8 @@ def _at_step(stack: Reader, step: Shape) -> Reader:
 class _Lowering:
     """Lowers one graph. The body of each loop gets its own."""
 
-    def __init__(self, names: Iterator[int], constants: dict[Buffer, Array]) -> None:
-        self.names, self.constants = names, constants
+    def __init__(self, names: Iterator[int], constants: dict[Buffer, Array], thin: set[Tensor]) -> None:
+        self.names, self.constants, self.thin = names, constants, thin
         self.statements: list[Statement] = []
         self.readers: dict[Tensor, Reader] = {}
         self.results: dict[Tensor, dict[int, Place]] = {}
@@ -152,6 +170,8 @@ class _Lowering:
                 self.readers[node] = self.constant(node)
             elif isinstance(node.op, Scan):
                 self.results[node] = self.scan(node.op, node.inputs, graph.wanted[node])
+            elif node in self.thin:
+                self.readers[node] = self.thin_scatter(node, *node.inputs)
             elif node in stored:
                 self.store(node)
         for position, target in targets.items():
@@ -275,6 +295,21 @@ class _Lowering:
         target = Scalar("load", target.args or (size_of(0),), target.dtype, target.data)
         self.statements += [zeros, Kernel(axes, {target: target + update})]
 
+    def thin_scatter(self, node: Tensor, updates: Tensor, indices: Tensor) -> Reader:
+        """Keeps only the rows that are reached. Each row of the table notes its place among those, or 0 for zeros."""
+        (*_, width), (axes, index) = node.shape, loop_axes(updates.shape)
+        table, kept = Spec((*node.shape[:-1], 1), "int64"), Spec((product(indices.shape) + 1, width), node.dtype)
+        places, sums = (Place(Buffer(x.dtype, product(x.shape)), dense_strides(x.shape)) for x in (table, kept))
+        place = self.indirect(places.at, table.shape, node.ndim - 2, indices, (*index[:-1], 0))
+
+        def row_at(place: Scalar, column: Size) -> Scalar:
+            return Scalar("load", (place * size_of(width),), node.dtype, sums.at((0, column)).data)
+
+        number = size_of(dot(index[:-1], dense_strides(indices.shape[:-1])) + 1)
+        self.statements += [_zeros(table, places), Kernel(loop_axes(indices.shape)[0], {place: number})]
+        self.scatter(_zeros(kept, sums), axes, row_at(place, index[-1]), self.element(updates, index))
+        return lambda index: row_at(places.at((*index[:-1], 0)), index[-1])
+
     def scan(self, op: Scan, operands: Sequence[Tensor], wanted: Sequence[int]) -> dict[int, Place]:
         (indices, body), (initial, sliced, captured) = op.needed(wanted), op.split(operands)
         places = {i: (_scratch if i < op.carries else _stack)(op.result(i)) for i in [*range(op.carries), *indices]}
@@ -295,7 +330,7 @@ class _Lowering:
             self.statements.append(Kernel({}, {(flag := load(Buffer("bool", 1), 0)): guard}))
             guard = flag
 
-        inner, body = _Lowering(self.names, self.constants), simplify(body)
+        inner, body = _Lowering(self.names, self.constants, set()), simplify(body)
         carried = {position: body.inputs[i] for position, i in enumerate(indices) if i < op.carries}
         sums = _running_sums(body, carried)
         for position, term in sums.items():

@@ -130,9 +130,8 @@ class _Scheduler:
             return self.repeats(statement) * sum(map(self.fetches, statement.body))
         shared = [x for x in [*(statement.factors or ()), *statement.writes] if stride(x, ROW) == 0]
         extents = statement.axes | statement.reduced
-        return sum(
-            resolve(product(n for axis, n in extents.items() if stride(x, axis) != 0), self.sizes) for x in shared
-        )
+        sizes = (product(n for axis, n in extents.items() if stride(x, axis) != 0) for x in shared)
+        return resolve(sum(sizes), self.sizes) * (8 if len(extents) > 5 else 1)  # a convolution also mixes its taps
 
     def by_rows(self, statement: Statement) -> bool:
         """Whether the statement can run on a tile of rows, and is better off that way."""

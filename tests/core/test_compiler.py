@@ -155,7 +155,14 @@ def test_skipping_zeros_changes_no_bit(kept, poison, count, monkeypatch):
     assert_close(sparse, gradients(*map(ops.array, (x, dy, keep, w))), 1e-4)
 
 
-REFERENCES = {"exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "tanh": np.tanh, "erf": special.erf}
+REFERENCES = {"sin": np.sin, "cos": np.cos} | {
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "erf": special.erf,
+}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -308,3 +315,16 @@ def test_recomputing_halves_the_scratch_of_a_loop_that_is_one_tiled_stage(option
     assert recomputed <= kept / 2
     loops = [sum(isinstance(x, Loop) for x in stage.statements) for stage in compiled()[0].stages if stage.tile]
     assert max(loops) == 2  # forward and backward
+
+
+@pytest.mark.parametrize("ids", [(40,), (40, 3)])
+def test_a_large_tables_gradient_is_kept_only_for_the_rows_reached(ids, compiled):
+    def step(ids, table):
+        gradient = lamella.grad(lambda table: ops.sum(ops.tanh(ops.take(table, ids, 0))))(table)
+        return table - gradient, ops.sum(gradient * gradient)
+
+    table, ids = floats(5000, 20), np.random.default_rng(0).choice([0, 1, 77, 4999, *range(100, 130)], ids)
+    fast = lamella.jit(step, batched=1)
+    for rows in ids, ids[:7]:
+        assert_close(fast(rows, table), step(rows, ops.array(table)))
+    assert compiled()[0].plan((("batch", 40),)).size < table.nbytes / 4

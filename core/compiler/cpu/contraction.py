@@ -23,6 +23,7 @@ from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, walk
 
 FIRST_LEVEL_BYTES = 32 * 1024
+NEAR_BYTES = FIRST_LEVEL_BYTES * 5 // 8
 SLAB = 256
 
 
@@ -111,6 +112,8 @@ class Contraction(Nest):
         self.band = max(2 * CACHE_BYTES // (depth * ITEMSIZE[dtype]) // self.height, 80) * self.height
         batch = {axis: size for axis, size in kernel.axes.items() if axis not in (*self.reusing, self.columns)}
         outer_rows = {axis: kernel.axes[axis] for axis in self.reusing if axis != self.rows}
+        if self.right_stays_near():  # then the result is best written in the order of its memory
+            self.band, batch, outer_rows = 8 * self.height, batch | outer_rows, {}
         wide = 2 * self.extent(self.columns) >= self.extent(self.rows)
         order = {self.columns: width, self.rows: self.height} if wide else {self.rows: self.height, self.columns: width}
         self.divide(dict.fromkeys(batch | outer_rows, 1) | order)
@@ -118,7 +121,7 @@ class Contraction(Nest):
         with self.checking(self.lanes), self.loops(batch) as point:
             for top, bottom in self.bands():
                 by_row = self.band_of_left(point, top, bottom) if not outer_rows else self.left
-                for left, length in self.blocks(self.columns, [width, self.lanes]):
+                for left, length in self.blocks(self.columns, self.panel_widths()):
                     by_column = self.panel_of_right(point, left, length)
                     self.kernel = replace(kernel, body=by_row * by_column)
                     with self.loops(outer_rows) as outer:
@@ -126,6 +129,21 @@ class Contraction(Nest):
                             if by_column is not self.right and not outer:
                                 self.prefetch(point, left + length, length, row - top, height, bottom - top)
                             self.tile(point | outer, row, height, left, length)
+
+    def panel_widths(self) -> list[int]:
+        """What is left over is one panel, if its last vector still takes one register."""
+        count = self.kernel.axes[self.columns]
+        return (
+            [self.width]
+            if isinstance(count, int) and (count % self.lanes).bit_count() < 2
+            else [self.width, self.lanes]
+        )
+
+    def right_stays_near(self) -> bool:
+        """Whether it needs no packing, and all its panels together stay in the first-level cache."""
+        size = self.likely(self.most_terms) * self.extent(self.columns) * ITEMSIZE[self.right.dtype]
+        in_place = stride(self.right, self.columns) == 1 and not self.is_scattered(self.right)
+        return in_place and size <= NEAR_BYTES and self.extent(self.columns) > self.width
 
     def bands(self) -> Iterator[tuple[Size, Size]]:
         start: Size = 0

@@ -28,7 +28,7 @@ def _address(array: Array) -> int:
 class Executable:
     def __init__(self, job: Job, sizes: Sizes, target: Target) -> None:
         self.job, self.target = job, target
-        self.lowered, self.constants = lower(job.graph, job.updated)
+        self.lowered, self.constants = lower(job.graph, job.updated, dict(sizes))
         packed = [part for x in self.lowered.compute for part in with_weights_packed(x, target, dict(sizes))]
         compute, commit = schedule(replace(self.lowered, compute=packed), dict(sizes), target.threads)
         self.stages = list(stages_in(compute + commit))

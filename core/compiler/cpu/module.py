@@ -16,10 +16,13 @@ from lamella.core.compiler.cpu.sparse import SparseContraction
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.threads import flushing_denormals
 from lamella.core.compiler.cpu.vectors import Vectors
+from lamella.core.compiler.cpu.winograd import Winograd
 from lamella.core.compiler.job import debugging
 from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Statement, buffers, in_buffer
 from lamella.core.compiler.stages import CHUNK, Repeat, Stage, Step
 from lamella.core.dims import BATCH, Dim, Size, substitute, symbol
+
+PLAIN_NESTS = SparseContraction, Contraction, Loops
 
 
 class Module:
@@ -169,9 +172,10 @@ class Module:
         if key not in self._kernels:
             pointers = {buffer: f"%buffer{index}" for index, buffer in enumerate(generic.values())}
             code = Vectors(dict(pointers), set(buffers(kernel.writes)))
-            kernel = kernel.with_axes_merged().changed(expand)
-            arguments = code, kernel, self.target, {**self.sizes, "count": rows, "tile": rows}, chunks
-            next(nest for kind in (SparseContraction, Contraction, Loops) if (nest := kind(*arguments)).fits()).emit()
+            kernel, rest = kernel.changed(expand), (self.target, {**self.sizes, "count": rows, "tile": rows}, chunks)
+            merged = kernel.with_axes_merged()  # this may join a window with the channels
+            nests = [Winograd(code, kernel, *rest), *(kind(code, merged, *rest) for kind in PLAIN_NESTS)]
+            next(nest for nest in nests if nest.fits()).emit()
             self.workspaces += code.workspaces
             parameters = ["ptr %failed", *(f"ptr noalias {name}" for name in ("%workspace", *pointers.values()))]
             parameters += [f"i64 %{name}" for name in code.free]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from lamella.core.compiler.cpu.contraction import register_tile
+from lamella.core.compiler.cpu.contraction import NEAR_BYTES, register_tile
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.kernel import (
     ROW,
@@ -18,6 +18,7 @@ from lamella.core.compiler.kernel import (
     stride,
 )
 from lamella.core.dims import product, resolve, symbol, symbols
+from lamella.core.dtypes import ITEMSIZE
 
 REUSES = 64
 """Outside a loop, a copy pays once each element is used this often."""
@@ -58,7 +59,8 @@ def _split(
         return None
 
     panel = register_tile(width, weight.dtype, target)[0] if rows > 1 else width
-    panel = width if width % panel else panel
+    small = resolve(product(kernel.reduced.values()), sizes) * width * ITEMSIZE[weight.dtype] <= NEAR_BYTES
+    panel = width if width % panel or small else panel
     split = {columns: symbol("panel") * panel + symbol(columns)} if panel < width else {}
     outer = {axis: loops[axis] for axis in others} | ({"panel": width // panel} if split else {})
     weight = moved(weight, split)

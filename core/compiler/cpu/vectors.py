@@ -5,9 +5,10 @@ read or written out of bounds.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from lamella.core.compiler.cpu.builder import Builder
 from lamella.core.compiler.kernel import Buffer, offset_of, stride, whole_lines
@@ -100,10 +101,20 @@ class Vectors(Builder):
         super().__init__()
         self.pointers, self.written = pointers, written
         self.workspaces: list[Size] = []
+        self.limits: dict[str, Size] = {}
+        self._held: Size = 0
+
+    @contextmanager
+    def holding(self, *arrays: tuple[str, Size]) -> Iterator[list[Buffer]]:
+        """Like `scratch`, but other buffers made within the block lie after these."""
+        before, buffers = self._held, self.scratch(*arrays)
+        self._held = self.workspaces[-1]
+        yield buffers
+        self._held = before
 
     def scratch(self, *arrays: tuple[str, Size]) -> list[Buffer]:
-        """Buffers of (dtype, size), side by side in the thread's workspace, in place of any before."""
-        buffers, end = [Buffer(*array) for array in arrays], cast(Size, 0)
+        """Buffers of (dtype, size) in the thread's workspace, in place of any before. Sizes count at their `limits`."""
+        buffers, end = [Buffer(dtype, substitute(size, self.limits)) for dtype, size in arrays], self._held
         for buffer in buffers:
             self.pointers[buffer] = self.pointer("i8", "%workspace", end)
             end += whole_lines(buffer.bytes)

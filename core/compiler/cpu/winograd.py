@@ -1,0 +1,240 @@
+"""Convolutions with fewer multiplications, by Winograd's minimal filters (Lavin and Gray, 2016).
+
+Two neighbouring sums over a window of 3 need 4 products, not 6, of sums and differences of their
+operands; in two dimensions, 16 and not 36. Only halves occur, so this is as accurate as the plain
+sum, and a result still depends on its own window alone. But an infinite operand may give NaN.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product as grid
+from typing import NamedTuple, TypeAlias
+
+from lamella.core.compiler.cpu.contraction import Contraction
+from lamella.core.compiler.cpu.loops import Loops
+from lamella.core.compiler.cpu.nest import Point
+from lamella.core.compiler.kernel import ROW, Axes, Kernel, Place, dense_strides, moved, size_of, stride, whole_lines
+from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
+from lamella.core.dims import Size, product, symbol
+from lamella.core.dtypes import ITEMSIZE
+from lamella.core.scalar import Scalar, select
+
+Matrix: TypeAlias = Sequence[Sequence[float]]
+Block: TypeAlias = dict[tuple[int, ...], Scalar]
+
+FILTERS: dict[int, tuple[Matrix, Matrix, Matrix]] = {
+    2: ([[1, -1, 0], [0, 1, 0], [0, -1, 1]], [[1, 0], [1, 1], [0, 1]], [[1, 0], [1, 1], [0, 1]]),
+    3: (
+        [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, -1, 0, 1]],
+        [[1, 0], [1, 1], [1, -1], [0, 1]],
+        [[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]],
+    ),
+}
+"""By window, a row for each product: how it mixes the input, a pair of positions, and the taps."""
+
+LEAST_TILES = 24
+"""Fewer in a band would not pay for fetching the weights."""
+
+
+class Slide(NamedTuple):
+    """Two axes along which the input moves alike. One of them is summed: for a kernel's gradient, the positions."""
+
+    positions: str
+    taps: str
+    window: int
+
+
+def _mixed(block: Block, matrices: Sequence[Matrix]) -> Block:
+    """The block, multiplied by one matrix along each of its axes."""
+    for axis, matrix in enumerate(matrices):
+        mixed: Block = {}
+        for index in (index for index in block if index[axis] == 0):
+            for row, factors in enumerate(matrix):
+                scale = max(map(abs, factors))
+                terms = sorted(((factor, n) for n, factor in enumerate(factors) if factor), reverse=True)
+                total, *rest = (block[*index[:axis], n, *index[axis + 1 :]] * abs(f / scale) for f, n in terms)
+                for (factor, _), term in zip(terms[1:], rest, strict=True):
+                    total = total + term if factor > 0 else total - term
+                mixed[*index[:axis], row, *index[axis + 1 :]] = total * scale
+        block = mixed
+    return block
+
+
+class Winograd(Contraction):
+    """Goes through the positions in bands: mixes both operands, takes one matrix product for each mix, and unmixes."""
+
+    def fits(self) -> bool:
+        if not super().fits():
+            return False
+        kernel = self.kernel
+        self.extents = kernel.axes | kernel.reduced
+        self.input, self.other = self.left, self.right
+        slides = self.slides = list(self.find_slides())[-2:]
+        axes = [axis for slide in slides for axis in slide[:2]]
+        if len(set(axes)) < len(axes) or len({x.positions in kernel.axes for x in slides}) != 1:
+            return False
+        self.forward, self.points = slides[0].positions in kernel.axes, product(x.window + 1 for x in slides)
+        self.tiles = {axis: size for axis, size in self.extents.items() if axis not in axes[1::2]}
+        self.tiles |= {x.positions: (self.extents[x.positions] + 1) // 2 for x in slides}
+        self.parts = [self.axes_of(self.input), self.axes_of(self.other), [x for x in kernel.axes if x in self.tiles]]
+
+        def vectors(axes: Sequence[str]) -> int:
+            *outer, last = (self.likely(self.tiles[axis]) for axis in axes)
+            return self.likely(product(outer)) * -(-last // self.target.lanes(self.input.dtype))
+
+        plain = self.likely(product(self.extents.values())) / (1 + 0.2 * bool(kernel.support))
+        fast = self.likely(product(self.tiles.values())) * 1.1
+        mixing = 4 * self.target.lanes(self.input.dtype) * sum(vectors(axes) for axes in self.parts if axes)
+        return all(self.parts) and self.likely(self.points) * (fast + mixing) < 0.95 * plain
+
+    def find_slides(self) -> Iterator[Slide]:
+        for kept, summed in grid(self.kernel.axes, self.kernel.reduced):
+            slides = stride(self.input, kept) == stride(self.input, summed) != 0 == stride(self.other, kept)
+            sizes = [self.extents[axis] for axis in (kept, summed)]
+            if slides and ROW not in (kept, summed) and isinstance(sizes[0], int) and isinstance(sizes[1], int):
+                (window, taps), (length, positions) = sorted(zip(map(int, sizes), (kept, summed), strict=True))
+                if window in FILTERS and length > 3:
+                    yield Slide(positions, taps, window)
+
+    def axes_of(self, operand: Scalar) -> list[str]:
+        """In the order of its memory."""
+        axes = [axis for axis in self.tiles if stride(operand, axis) != 0]
+        return sorted(axes, key=lambda axis: -abs(self.likely(stride(operand, axis))))
+
+    def emit(self) -> None:
+        code, dtype, weights = self.code, self.input.dtype, self.parts[1 if self.forward else 2]
+        swept = [axis for axis in self.parts[0] if axis not in weights and (axis in self.kernel.axes) == self.forward]
+        self.spans: dict[str, tuple[Size, Size]] = {axis: (0, size) for axis, size in self.tiles.items()}
+        if self.chunks > 1:
+            self.take_share(swept if self.forward else self.parts[2])
+        self.room = self.tiles | self.band_sizes(swept)
+        sizes = [whole_lines(product(self.room[axis] for axis in axes)) + code.line(dtype) for axes in self.parts]
+        results = {axis: self.room.get(axis, size) for axis, size in self.kernel.axes.items()}
+        results |= {x.positions: 2 * self.room[x.positions] for x in self.slides if self.forward}
+        with code.holding(*((dtype, self.points * size) for size in sizes), (dtype, product(results.values()))) as held:
+            inputs, others, self.products = (
+                Place(buffer, (size, *dense_strides(tuple(self.room[axis] for axis in axes)))).at(
+                    tuple(map(symbol, ("point", *axes)))
+                )
+                for buffer, size, axes in zip(held, sizes, self.parts, strict=False)
+            )
+            self.results = Place(held[-1], dense_strides(tuple(results.values()))).at(tuple(map(symbol, results)))
+            if self.forward:
+                self.mix(1, self.other, others)
+            else:
+                with code.when(code.compare("eq", product(self.tiles[axis] for axis in swept), 0)):
+                    self.run(Kernel({"point": self.points} | self.counts(2), {self.products: self.products.like(0)}))
+            for done in self.sweep(swept):
+                self.mix(0, self.input, inputs)
+                if not self.forward:
+                    self.mix(1, self.other, others)
+                self.multiply(inputs * others, 0 if self.forward else done)
+                if self.forward:
+                    self.unmix()
+            if not self.forward:
+                self.unmix()
+
+    def take_share(self, axes: Sequence[str]) -> None:
+        axis = max(axes, key=lambda axis: min(self.likely(self.tiles[axis]), 8 * self.chunks))
+        code, whole, unit = self.code, self.tiles[axis], 1 if self.forward else self.target.lanes(self.input.dtype)
+        blocks = code.integer("udiv", whole + unit - 1, unit)
+        start, stop = (code.smaller(self.share(blocks, CHUNK + n) * unit, whole) for n in (0, 1))
+        self.spans[axis] = start, self.bounded(stop - start, whole, max(self.likely(whole) // self.chunks, 1))
+
+    def bounded(self, count: Size, most: Size, likely: int) -> Size:
+        """A count that is known only at run time, as a symbol by which workspace can be sized."""
+        count = self.code.smaller(count, most)
+        self.sizes, self.code.limits[str(count)] = {**self.sizes, str(count): likely}, most
+        return count
+
+    def band_sizes(self, swept: Sequence[str]) -> Axes:
+        """Even blocks, whole along the inner axes, of which the mixes stay in cache."""
+        banded = [self.parts[0], self.parts[2 if self.forward else 1]]
+        width = sum(self.likely(product(self.tiles[axis] for axis in axes if axis not in swept)) for axes in banded)
+        weights = self.likely(product(size for axis, size in self.tiles.items() if axis not in swept))
+        room = CACHE_BYTES // self.likely(self.points * ITEMSIZE[self.input.dtype])
+        least = LEAST_TILES * (1 if self.forward else 2) * (1 if weights <= room else 4)
+        tiles, sizes = max(room // 4 // width, least), {}
+        for axis in reversed(swept):
+            whole = max(self.likely(self.spans[axis][1]), 1)
+            sizes[axis] = -(-whole // max(round(whole / tiles), 1))
+            tiles = max(tiles // sizes[axis], 1)
+        return dict(sizes)
+
+    def sweep(self, axes: Sequence[str], done: Size = 0) -> Iterator[Size]:
+        """Narrows `spans` to each band in turn. Yields a number that is 0 only for the first."""
+        if not axes:
+            yield done
+            return
+        (first, count), step = self.spans[axes[0]], self.likely(self.room[axes[0]])
+        with self.code.loop(0, count, step) as start:
+            even = step == 1 or (isinstance(count, int) and count % step == 0)
+            self.spans[axes[0]] = first + start, step if even else self.bounded(count - start, step, step)
+            yield from self.sweep(axes[1:], done + start)
+
+    def counts(self, part: int) -> Axes:
+        return {axis: self.spans[axis][1] for axis in self.parts[part]}
+
+    def corner(self, part: int) -> Point:
+        """Each axis of an operand or the result, moved to the band."""
+        return {axis: self.spans[axis][0] + symbol(axis) for axis in self.parts[part]}
+
+    def matrices(self, part: int) -> list[Matrix]:
+        return [FILTERS[x.window][part and (1 if x.positions in self.parts[part] else 2)] for x in self.slides]
+
+    def by_point(self, mixes: Scalar) -> Block:
+        points = grid(*(range(x.window + 1) for x in self.slides))
+        return {index: moved(mixes, {"point": n}) for n, index in enumerate(points)}
+
+    def placed(self, corner: Mapping[str, Size], index: tuple[int, ...]) -> Point:
+        """The point of the plain kernel for one element of a tile."""
+        point = dict(corner)
+        for (positions, taps, _), n in zip(self.slides, index, strict=True):
+            point |= {positions: 2 * corner[positions] + n, taps: 0} if positions in corner else {taps: n}
+        return point
+
+    def mix(self, part: int, operand: Scalar, mixes: Scalar) -> None:
+        matrices, corner = self.matrices(part), self.corner(part)
+
+        def element(index: tuple[int, ...]) -> Scalar:
+            x, inside = moved(operand, self.placed(corner, index)), None
+            for (axis, _, _), n, matrix in zip(self.slides, index, matrices, strict=True):
+                if axis in corner and self.extents[axis] % 2 == 1 and n == len(matrix[0]) - 1:  # half a tile is left
+                    exists = size_of(corner[axis]) < size_of(self.tiles[axis] - 1)
+                    inside = exists if inside is None else inside & exists
+            if inside is None:
+                return x
+            back = moved(operand, self.placed(corner, (0,) * len(index))).data.offset - x.data.offset
+            return select(inside, Scalar("load", (select(inside, 0, size_of(back)),), x.dtype, x.data), 0)
+
+        block = _mixed({index: element(index) for index in grid(*(range(len(x[0])) for x in matrices))}, matrices)
+        self.run(Kernel(self.counts(part), {x: block[index] for index, x in self.by_point(mixes).items()}))
+
+    def multiply(self, body: Scalar, resume: Size) -> None:
+        terms = {axis: count for axis, count in self.counts(0).items() if axis in self.kernel.reduced}
+        terms |= {axis: count for axis, count in self.counts(1).items() if axis in self.kernel.reduced}
+        result = Scalar("reduced", (), body.dtype)
+        self.run(
+            Kernel({"point": self.points} | self.counts(2), {self.products: result}, [], terms, body, resume=resume)
+        )
+
+    def unmix(self) -> None:
+        """Gives the band's results, and then runs the kernel's epilogue on them."""
+        matrices = [list(zip(*matrix, strict=True)) for matrix in self.matrices(2)]
+        block, local = _mixed(self.by_point(self.products), matrices), {x: symbol(x) for x in self.parts[2]}
+        self.run(Kernel(self.counts(2), {moved(self.results, self.placed(local, i)): x for i, x in block.items()}))
+        axes, corner = self.kernel.axes | self.counts(2), self.corner(2)
+        for axis, _, _ in self.slides if self.forward else ():
+            (start, count), whole = self.spans[axis], self.extents[axis]
+            corner[axis], axes[axis] = 2 * start + symbol(axis), whole if count == self.tiles[axis] else 2 * count
+            if whole % 2 == 1 and count != self.tiles[axis]:
+                axes[axis] = self.bounded(whole - 2 * start, 2 * count, 2 * self.likely(count))
+        epilogue = replace(self.kernel, axes=axes, reduced={}, body=None, support={})
+        self.run(replace(epilogue.changed(lambda x: moved(x, corner)), body=self.results))
+
+    def run(self, kernel: Kernel) -> None:
+        single = {axis: 0 for axis, size in (kernel.axes | kernel.reduced).items() if size == 1}
+        tables = ({axis: size for axis, size in axes.items() if size != 1} for axes in (kernel.axes, kernel.reduced))
+        kernel = kernel.changed(lambda x: moved(x, single), **dict(zip(("axes", "reduced"), tables, strict=True)))
+        arguments = self.code, kernel.with_axes_merged(), self.target, self.sizes, 1
+        next(nest for kind in (Contraction, Loops) if (nest := kind(*arguments)).fits()).emit()

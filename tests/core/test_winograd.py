@@ -1,0 +1,58 @@
+"""Convolutions with fewer multiplications, against plain ones in float64."""
+
+import numpy as np
+import pytest
+
+import lamella
+from lamella import ops
+from lamella.core.compiler.cpu.winograd import Winograd
+from tests.helpers import assert_close, floats
+
+pytestmark = pytest.mark.cpu
+
+CASES = {  # the input, the kernel, the padding, and the threads
+    "even": ((9, 8, 12, 32), (3, 3, 32, 32), "same", 1),
+    "odd": ((5, 13, 11, 36), (3, 3, 36, 45), "valid", 2),
+    "several bands": ((2, 41, 70, 32), (3, 3, 32, 32), "same", 2),
+    "one row": ((1, 33, 40, 48), (3, 3, 48, 40), "same", 3),
+    "large weights": ((6, 9, 8, 96), (3, 3, 96, 100), "same", 2),
+    "groups": ((4, 17, 12, 96), (3, 3, 48, 96), "valid", 2),
+    "windows of 2": ((4, 16, 17, 80), (2, 2, 80, 80), "valid", 1),
+    "one axis": ((4, 101, 128), (3, 128, 128), "valid", 2),
+    "three axes": ((2, 5, 8, 9, 32), (3, 3, 3, 32, 48), "same", 2),
+}
+
+
+@pytest.fixture
+def taken(monkeypatch, compiled):
+    """For each kernel that went this way, whether it was a forward convolution."""
+    found, emit = [], Winograd.emit
+    monkeypatch.setattr(Winograd, "emit", lambda self: (found.append(self.forward), emit(self)))
+    monkeypatch.setenv("LAMELLA_VECTOR_BITS", "256")
+    return found
+
+
+def results(x, kernel, padding):
+    def loss(x, kernel):
+        return ops.sum(ops.tanh(0.02 * ops.conv(x, kernel, 1, padding) + 0.5))
+
+    return ops.conv(x, kernel, 1, padding), *lamella.grad(loss, (0, 1))(x, kernel)
+
+
+@pytest.mark.parametrize(("shape", "kernel", "padding", "threads"), CASES.values(), ids=CASES)
+def test_values_and_gradients_keep_float32s_precision(shape, kernel, padding, threads, taken, monkeypatch):
+    monkeypatch.setenv("LAMELLA_THREADS", str(threads))
+    fast, kernel = lamella.jit(lambda x, k: results(x, k, padding), batched=1), floats(*kernel)
+    for rows in dict.fromkeys([shape[0], min(shape[0], 2)]):
+        x = floats(rows, *shape[1:])
+        exact = results(ops.array(x, "float64"), ops.array(kernel, "float64"), padding)
+        for actual, expected in zip(fast(x, kernel), exact, strict=True):
+            assert np.linalg.norm(actual.numpy() - expected.numpy()) < 1e-6 * np.linalg.norm(expected.numpy())
+    assert set(taken) == {True, False}
+
+
+def test_a_nan_reaches_only_the_windows_that_hold_it(taken):
+    x, kernel = floats(4, 13, 13, 32), floats(3, 3, 32, 32)
+    x[0, 5, 6, 1] = x[1, 12, 12, 0] = x[3, 0, 0, 0] = np.nan
+    assert_close(lamella.jit(ops.conv, batched=1)(x, kernel), ops.conv(x, kernel), 1e-4)
+    assert taken
