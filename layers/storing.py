@@ -16,6 +16,11 @@ from lamella.layers.calling import shapes_of, symbolic_inputs
 class Storing(Holder):
     """Its one record of how it was built has `input_shape` if that says it all, and else `build`'s `arguments`."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "built" and value and "_first_rules" not in vars(self):  # a file must hold any set later
+            vars(self)["_first_rules"] = {x: (x.regularizer, x.constraint) for x in vars(self)["_created"]}
+        super().__setattr__(name, value)
+
     def _note_call(self, inputs: Any, named: Mapping[str, Any]) -> None:
         if "_build_record" not in vars(self):
             dtypes = [getattr(x, "dtype", None) for x in tree.flatten(inputs)]

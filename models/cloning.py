@@ -33,37 +33,30 @@ def clone_model(
         recursive: Whether the two functions go into nested sequential and functional models.
     """
     require(isinstance(model, Model), "clone_model", "model", model, "a model")
-    given = input_tensors, clone_function, call_function
-    valid = _is_wired(model) or all(x is None for x in given)
+    plain = all(x is None for x in (input_tensors, clone_function, call_function))
+    valid = plain or model._is_wired
     require(valid, "clone_model", "model", model, "a sequential or functional one, given tensors or functions")
     valid = call_function is None or not isinstance(model, Sequential)
     require(valid, "clone_model", "model", model, "a functional one, given a `call_function`")
 
     @cache
     def clone(part: Any) -> Any:
-        if _is_wired(part) and (recursive or not clone_function):
+        if isinstance(part, Model) and part._is_wired and (recursive or not clone_function):
             return _rewired(part, None, clone, call_function if recursive else None)
-        return clone_function(part) if clone_function else _remade(part, clone)
+        if clone_function:
+            return clone_function(part)
+        config = tree.map_structure(lambda x: clone(x) if isinstance(x, Holder) else x, part.get_config())
+        return made_from(type(part), config)
 
-    result: Model = _rewired(model, input_tensors, clone, call_function) if _is_wired(model) else clone(model)
-    if all(x is None for x in given):
+    result: Model = _rewired(model, input_tensors, clone, call_function) if model._is_wired else clone(model)
+    if plain:
         build_from_settings(result, settings := settings_of(model))
         apply_settings(result, settings)
     return result
 
 
-def _is_wired(part: Any) -> bool:
-    return isinstance(part, Model) and part._is_wired
-
-
-def _remade(part: Holder, clone: Callable[[Any], Any]) -> Any:
-    return made_from(
-        type(part), tree.map_structure(lambda x: clone(x) if isinstance(x, Holder) else x, part.get_config())
-    )
-
-
-def _rewired(model: Any, inputs: Any, clone: Callable[[Any], Any], call_function: Any) -> Model:
-    old = model._tensors[:1] if isinstance(model, Sequential) else model.inputs
+def _rewired(model: Any, inputs: Any, clone: Callable[[Any], Any], call_function: Any) -> Any:
+    old = model._declared_inputs()
     new = [Input(batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name) for x in old]
     new = new if inputs is None else tree.flatten(inputs)
     require(not old or len(new) == len(old), "clone_model", "input_tensors", inputs, f"{len(old)} of them")
@@ -75,7 +68,9 @@ def _rewired(model: Any, inputs: Any, clone: Callable[[Any], Any], call_function
         return replace(call, function=partial(call_function, layer) if call_function else layer)
 
     if isinstance(model, Sequential):
-        result: Model = type(model)([*new, *map(clone, model._layers)], name=model.name)
+        result: Any = type(model)([*new, *map(clone, model._layers)], name=model.name)
+        if model._tensors:
+            result.build(model.input_shape, model._tensors[0].dtype)
     else:
         outputs = model._wiring.replay(new, list(map(cloned, model._wiring.calls)))
         result = type(model)(tree.pack_sequence_as(model.input, new), outputs, name=model.name)

@@ -1,6 +1,7 @@
 """A model that is a plain stack of layers."""
 
 from collections.abc import Iterable, Mapping
+from functools import wraps
 from typing import Any, Self
 
 from lamella.core.graph.symbolic import KerasTensor
@@ -19,6 +20,19 @@ class Sequential(Model):
     (None, 1)
     """
 
+    _always_configured, _edited = ("name", "trainable"), False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if constructor := vars(cls).get("__init__"):
+
+            @wraps(constructor)
+            def construct(self: Sequential, *args: Any, **kwargs: Any) -> None:
+                constructor(self, *args, **kwargs)
+                self._edited = False  # it will add its own layers again
+
+            cls.__init__ = construct  # type: ignore[method-assign]
+
     def __init__(self, layers: Iterable[Any] | None = None, trainable: bool = True, name: str | None = None) -> None:
         super().__init__(trainable=trainable, name=name)
         self._layers, self._declared, self.autocast = [], False, False
@@ -27,11 +41,13 @@ class Sequential(Model):
 
     def add(self, layer: Any) -> None:
         self._extend([layer])
+        self._edited |= "_building" not in vars(self)
 
     def pop(self) -> Layer:
         """Removes the last layer, and returns it."""
         *self._layers, last = self._layers
         self._forget(last)
+        self._edited = True
         self._tensors = self._tensors[: len(self._layers) + 1]
         self._connect()
         return last
@@ -95,6 +111,11 @@ class Sequential(Model):
         from lamella.models.saving.configs import serialize_keras_object
 
         if not self._is_wired:
+            if self._edited:
+                raise ValueError(
+                    f"{self} had layers added or popped after its constructor, so that cannot make it again.\n"
+                    "Put its `layers` in a plain `Sequential`, or use `save_weights`."
+                )
             return super().get_config()
         layers = [x.origin.function for x in self._declared_inputs()] + self._layers
         return {"name": self.name, "trainable": self.trainable, "layers": serialize_keras_object(layers)}

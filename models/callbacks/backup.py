@@ -10,9 +10,8 @@ from lamella.core.errors import DamagedFileError, require
 from lamella.models import resuming
 from lamella.models.callbacks.base import Callback
 from lamella.models.callbacks.checkpoint import check_save_freq
-from lamella.models.saving.formats import open_file
-from lamella.models.saving.notes import noting, read_notes, take_notes
-from lamella.models.saving.weights import hdf5, read_weights, save_weights
+from lamella.models.model import Model
+from lamella.models.saving.notes import noting, take_notes
 
 _LATEST, _PREVIOUS = ".weights.h5", ".previous.weights.h5"
 
@@ -69,7 +68,9 @@ class BackupAndRestore(Callback):
         return max(own, default="")
 
     def _read(self, path: Path) -> Any:
-        with open_file(path) as file, hdf5(file, path) as root:
+        from lamella.models.saving.weights import hdf5, read_notes
+
+        with path.open("rb") as file, hdf5(file, path) as root:
             if not (mark := read_notes(root)):
                 raise DamagedFileError(f"{path} is not a backup.")
         self._found: Path | None = path
@@ -107,8 +108,7 @@ class BackupAndRestore(Callback):
 
     def _load_backup(self) -> None:
         if self._found:
-            with open_file(self._found) as file:
-                read_weights(self.model, file, self._found)
+            Model.load_weights(self.model, self._found)  # a subclass's own may do something else
             take_notes(self.model)
 
     def _steps_to_backup(self) -> float:
@@ -122,7 +122,7 @@ class BackupAndRestore(Callback):
         if self.double_checkpoint and latest.exists():
             latest.replace(self._path(_PREVIOUS))
         with noting(self.model, resuming.bookmark(self._training)):
-            save_weights(self.model, latest, overwrite=True)
+            Model.save_weights(self.model, latest)
 
     def _drop_backup(self) -> None:
         for ending in (_PREVIOUS, _LATEST) if self.delete_checkpoint and self._name else ():

@@ -20,9 +20,10 @@ from lamella.core.errors import DamagedFileError
 from lamella.models.model import Model
 from lamella.models.saving.configs import as_json, serialize_keras_object
 from lamella.models.saving.durable import FORMAT_VERSION, check_seal, check_version, checksum, replacing, seal_for
-from lamella.models.saving.formats import first_bytes, open_file, unreadable
+from lamella.models.saving.formats import open_file, unreadable
 from lamella.models.saving.layout import layout
-from lamella.models.saving.weights import MOST_JSON_BYTES, destination, read_shards, read_weights, write_weights
+from lamella.models.saving.nodes import with_stand_in
+from lamella.models.saving.weights import MOST_JSON_BYTES, destination, write_weights
 from lamella.models.saving.window import Window
 
 KERAS_VERSION = "3.16.0"
@@ -35,7 +36,7 @@ _FAULTS = zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, Runti
 def save_model(model: Model, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
     """Writes the model, its weights, and what `compile` was given, to a `.keras` file."""
     path = destination("save", model, filepath, ".keras", overwrite)
-    config = as_json(serialize_keras_object(model))
+    config = as_json(with_stand_in(model, serialize_keras_object(model)))
     saved = f"{datetime.now():%Y-%m-%d@%H:%M:%S}"
     metadata = {"keras_version": KERAS_VERSION, "date_saved": saved, "lamella_format": FORMAT_VERSION}
     with replacing(path) as file:
@@ -160,13 +161,3 @@ def _listing(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
     if sum(found[name].file_size for name in _TEXTS) > MOST_JSON_BYTES:
         raise ValueError(f"its config has over {MOST_JSON_BYTES >> 20} MiB")
     return found
-
-
-def read_any_weights(model: Model, path: Path, skip_mismatch: bool = False) -> None:
-    """Loads the weights in any of Keras 3's containers, whatever its name: a weights file, shards or an archive."""
-    if not path.is_dir():
-        with open_file(path) as file:
-            if not (start := first_bytes(file)).startswith(b"PK"):
-                return (read_shards if start.startswith(b"{") else read_weights)(model, file, path, skip_mismatch)
-    with opened(path) as (_, weights, _):
-        return read_weights(model, weights, path, skip_mismatch)

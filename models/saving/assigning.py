@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lamella.core import tree
 from lamella.core.errors import DamagedFileError, ShapeError
 from lamella.core.holder import Holder
 from lamella.core.random import SeedGenerator
@@ -22,6 +23,15 @@ from lamella.models.saving.optimizers import optimizer_state
 from lamella.optim.optimizer import Optimizer
 
 
+def require_built(model: Model, action: str) -> None:
+    parts_built = all(layer.built or isinstance(layer, Lookup) for layer in model.layers)
+    if model.built and parts_built:
+        return
+    needs_no_call = parts_built and type(model).build is Model.build  # as a GAN, whose step calls only its parts
+    if not (model.weights and (model.built or needs_no_call)):
+        raise ValueError(f"{model} has no weights to {action} yet.\nCall it on some data, or call `build`, first.")
+
+
 class Load:
     """Gathers checked data sets, and reads each straight into its variable only when nothing is left to refuse.
 
@@ -31,8 +41,8 @@ class Load:
     def __init__(self, model: Model, path: Path, skip_mismatch: bool, assets: Mapping[str, Callable[[], bytes]]):
         self.model, self.path, self.skip_mismatch, self.assets = model, path, skip_mismatch, assets
         self.values: dict[Variable, Any] = {}
-        self.updates: list[Callable[[], object]] = []
-        self.skipped: list[str] = []
+        self.updates: dict[Any, Callable[[], object]] = {}
+        self.skipped: dict[Any, str] = {}
 
     def run(
         self,
@@ -54,13 +64,14 @@ class Load:
                 f"{self.path} has weights at {surplus[0]!r}, but {self.model} has no layer for them.\n"
                 "Build the model that saved them, or pass skip_mismatch=True."
             )
-        self.skipped += [f"The model has no layer for the weights at {name!r}." for name in surplus]
+        self.skipped |= {name: f"The model has no layer for the weights at {name!r}." for name in surplus}
         with uninterrupted():
             with transaction():  # these alone can still fail, so they go first
                 for holder, load in own_ways.items():
                     self._attempt(holder, load)
                 if self.skipped:  # slots might go to the wrong weights
-                    listed = "".join(f"\n- {line}" for line in self.skipped)
+                    self._keep_vocabularies()
+                    listed = "".join(f"\n- {line}" for line in self.skipped.values())
                     warnings.warn(f"{self.path} was loaded in part, with no optimizer's state:{listed}", stacklevel=6)
                 else:
                     self.values |= state
@@ -77,7 +88,19 @@ class Load:
             if isinstance(error, DamagedFileError) or (isinstance(holder, Layer) and not self.skip_mismatch):
                 raise
             if isinstance(holder, Layer):  # a metric may start afresh
-                self.skipped.append(f"{holder} was left as it is: {str(error).splitlines()[0]}")
+                self.skipped[holder] = f"{holder} was left as it is: {str(error).splitlines()[0]}"
+
+    def _keep_vocabularies(self) -> None:
+        """The weights of a layer that was skipped go with the vocabulary that feeds it now."""
+
+        def feeding(call: Any) -> list[Any]:
+            return [x.origin for x in call.inputs if x.origin and not getattr(x.origin.function, "weights", None)]
+
+        calls = [call for layer in self.skipped for call in getattr(layer, "_calls", ())]
+        for x in (call.function for call in tree.topological(calls, feeding)):
+            if isinstance(x, Lookup) and x in self.updates and x.vocabulary_size() > len(x._special):
+                del self.updates[x]
+                self.skipped[x] = f"{x} was left as it is, like the layer that it feeds."
 
     def _gather(self, holder: Any, group: Any, name: str, where: str) -> None:
         attributes, values = getattr(group, "attrs", {}), {}
@@ -91,7 +114,7 @@ class Load:
             if not learned and isinstance(holder, Lookup):
                 read = self.assets.get(f"{name.removesuffix('vars')}vocabulary.txt")
                 learned = holder._learned_by_keras(read() if read else None, read_store(group))
-            self.updates += [holder._relearn(learned)] if learned else []
+            self.updates |= {holder: holder._relearn(learned)} if learned else {}
         self.values |= values
 
     def _load_own(self, layer: Any, group: Any, name: str) -> None:
@@ -115,7 +138,7 @@ class Load:
                 f"{self.path} was checked, and then failed or changed while it was read: {error}.\n"
                 f"{self.model} now holds only some of its weights. Load again."
             ) from error
-        for update in self.updates:
+        for update in self.updates.values():
             update()
 
 

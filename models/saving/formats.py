@@ -22,14 +22,23 @@ def open_file(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def first_bytes(file: IO[bytes]) -> bytes:
+def _first_bytes(file: IO[bytes]) -> bytes:
     file.seek(0)
     return file.read(64).removeprefix(b"\xef\xbb\xbf").lstrip()
 
 
+def kind_of(path: Path) -> str:
+    import h5py
+
+    if path.is_dir():
+        return "archive"
+    with open_file(path) as file:  # HDF5 would also find a weights file that lies inside a zip
+        return {b"P": "archive", b"{": "json"}.get(_first_bytes(file)[:1]) or ("hdf5" if h5py.is_hdf5(path) else "")
+
+
 def unreadable(file: IO[bytes], path: Path, expected: str, error: Exception) -> DamagedFileError:
     """The error for a file that did not parse, with what it is instead, if that shows."""
-    start = first_bytes(file)
+    start = _first_bytes(file)
     causes = [cause for mark, cause in _MISTAKES.items() if start.startswith(mark)]
     usual = f"cannot be read as {expected}: {error}.\nCheck the path, or copy it again"
     return DamagedFileError(f"{path} {causes[0] if causes else usual if start else _EMPTY}.")

@@ -156,7 +156,8 @@ def _built_in(name: str, config: Config, role: str) -> tuple[str, Config]:
     idle = {key: x for pattern, values in _IDLE.items() if re.search(pattern, name) for key, x in values.items()}
     unused |= {"loss": {"fn"}, "initializer": {"dtype"}}.get(role, set())
     if name == "Lambda":
-        config |= {key: _function(config[key], "") for key in ("function", "output_shape") if _names_code(config, key)}
+        named = [key for key in ("function", "output_shape") if config.get(f"{key}_type") == "function"]
+        config |= {key: _function(config[key], "") for key in named if isinstance(config[key], str)}
     if name == "Embedding" and "int" in str(config.get("dtype")):  # it was the type of the ids
         unused.add("dtype")
     renamed = _RENAMED.get(name, {"lr": "learning_rate"} if role == "optimizer" else {})
@@ -169,10 +170,6 @@ def _built_in(name: str, config: Config, role: str) -> tuple[str, Config]:
         rates = {"initial_learning_rate": config["learning_rate"], "decay_steps": 1, "decay_rate": config.pop("decay")}
         config["learning_rate"] = _entry("InverseTimeDecay", rates, "keras")
     return "ReLU" if name == "ThresholdedReLU" else name, config
-
-
-def _names_code(config: Config, key: str) -> bool:
-    return config.get(f"{key}_type") == "function" and isinstance(config[key], str)
 
 
 def _training(given: Config) -> Config:
@@ -201,12 +198,8 @@ def _stack(entries: list[Config], built_for: Any) -> list[Config]:
 # Keras 2: calls
 
 
-def _is_reference(x: Any) -> bool:
-    return isinstance(x, list) and len(x) in (3, 4) and isinstance(x[0], str) and isinstance(x[1], int)
-
-
 def _each_reference(x: Any, change: Callable[[list[Any]], Any]) -> Any:
-    if _is_reference(x):
+    if isinstance(x, list) and len(x) in (3, 4) and isinstance(x[0], str) and isinstance(x[1], int):
         return change(x)
     if isinstance(x, dict):
         return {key: _each_reference(item, change) for key, item in x.items()}
@@ -307,17 +300,14 @@ def _index(x: Any) -> Any:
 def keep_habits(model: Model, version: Version) -> None:
     """Makes the layers treat masks as that version of Keras did. `layers/habits.py` explains the words."""
     parts = model._flatten_layers()
-    if not any(isinstance(x, layers.Masking) or getattr(x, "mask_zero", False) or _masks_itself(x) for x in parts):
+    own_masks = any(not type(x).compute_mask.__module__.startswith("lamella.") for x in parts)
+    if not (own_masks or any(isinstance(x, layers.Masking) or getattr(x, "mask_zero", False) for x in parts)):
         return
     for layer in parts:
         layer._habits = tuple(habit for habit, holds in _habits(layer, version).items() if holds)
     for layer in parts:
         if isinstance(layer, layers.Bidirectional):  # it gives its two layers their masks
             layer.forward_layer._habits = layer.backward_layer._habits = ()
-
-
-def _masks_itself(layer: Any) -> bool:
-    return not type(layer).compute_mask.__module__.startswith("lamella.")
 
 
 def _habits(layer: Any, version: Version) -> dict[str, bool]:

@@ -13,16 +13,13 @@ from lamella.core.variable import Variable
 from lamella.layers import RNN, Layer
 from lamella.models.model import Model
 from lamella.models.saving.arrays import numbers
+from lamella.models.saving.assigning import Load, require_built
+from lamella.models.saving.layout import layout
 from lamella.models.saving.legacy import Version, version_of
-from lamella.models.saving.weights import read_grouped
 
 
 def text_of(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
-
-
-def is_keras2_h5(root: Any) -> bool:
-    return "model_weights" in root or "layer_names" in root.attrs or "layer_names0" in root.attrs
 
 
 def _listed(group: Any, name: str) -> list[str]:
@@ -58,6 +55,7 @@ def _in_order(layer: Layer) -> list[Variable]:
 
 def read_keras2_h5(model: Model, root: Any, path: Path, skip_mismatch: bool = False, resume: bool = False) -> None:
     """Layers that have weights are matched by position."""
+    require_built(model, "load")
     top = root.get("model_weights", root)
     stored = [(name, arrays) for name in _listed(top, "layer_names") if (arrays := _datasets(top[name]))]
     wanted = [(layer, variables) for layer in model.layers if (variables := _in_order(layer))]
@@ -79,20 +77,18 @@ def read_keras2_h5(model: Model, root: Any, path: Path, skip_mismatch: bool = Fa
             found |= zip(variables, arrays, strict=True)
         elif len(arrays) > len(variables):
             surplus.append(name)
-    groups: dict[Any, list[Any]] = {}
+    groups: dict[Any, Any] = {}
     for x in model._flatten_layers():
-        groups[x] = [found[v] for v in _own(x) if v in found] if _own(x) else [v.numpy() for v in x._own_variables()]
+        arrays = [found[v] for v in _own(x) if v in found] if _own(x) else [v.numpy() for v in x._own_variables()]
+        groups[x] = {str(index): array for index, array in enumerate(arrays)}
     values = {}
     if resume and "optimizer_weights" in root and model.optimizer:
         group, version = root["optimizer_weights"], version_of(text_of(root.attrs.get("keras_version")))
-        state, names = (
-            _datasets(group),
-            {x: getattr(dataset, "name", "").split("/", 3)[-1] for x, dataset in found.items()},
-        )
+        state, names = _datasets(group), {x: dataset.name.split("/", 3)[-1] for x, dataset in found.items()}
         by_weight = bool(state) and state[0].name.endswith(("/iteration", "/iteration:0"))
         state = [x for x in state if not x.name.endswith("/learning_rate")]  # Keras 3 has it here and in the config
         values = _slots(model, state, by_weight, _trained(model, version, names), path)
-    read_grouped(model, groups, path, skip_mismatch, surplus, values)
+    Load(model, path, skip_mismatch, {}).run(layout(model), groups, surplus, values)
 
 
 def _trained(model: Model, version: Version, names: dict[Variable, str]) -> list[Variable]:

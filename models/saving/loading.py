@@ -11,14 +11,15 @@ from typing import Any
 from lamella.core.dtypes import floatx, set_floatx
 from lamella.core.state import using
 from lamella.models.model import Model
-from lamella.models.saving.archive import KERAS_VERSION, opened, read_any_weights
+from lamella.models.saving.archive import KERAS_VERSION, opened
 from lamella.models.saving.configs import deserialize_keras_object
+from lamella.models.saving.formats import kind_of, open_file
 from lamella.models.saving.legacy import Version, keep_habits, upgraded, version_of
-from lamella.models.saving.legacy_weights import is_keras2_h5, read_keras2_h5, resume_from_archive, text_of
+from lamella.models.saving.legacy_weights import read_keras2_h5, resume_from_archive, text_of
 from lamella.models.saving.names import custom_object_scope
 from lamella.models.saving.refusals import check_config
 from lamella.models.saving.settings import apply_settings, build_from_settings
-from lamella.models.saving.weights import hdf5, read_weights
+from lamella.models.saving.weights import hdf5, read_roots, read_shards, read_weights
 
 _SPARE_VALUES = 1 << 26
 """How many numbers a model may hold beyond its file's, for such state as its metrics'."""
@@ -32,7 +33,7 @@ def load_model(
 ) -> Model:
     """The model in a `.keras` file, or in Keras 2's `.h5`. No code in a file is run, whatever `safe_mode` says."""
     path = Path(filepath).expanduser()
-    if _is_hdf5(path):
+    if kind_of(path) == "hdf5":
         return _from_h5(path, custom_objects, compile)
     with opened(path) as (config, weights, metadata):
         version = version_of(metadata.get("keras_version"))
@@ -48,15 +49,6 @@ def load_model(
         with hdf5(weights, path) as root:
             resume_from_archive(model, root, path)
     return model
-
-
-def _is_hdf5(path: Path) -> bool:
-    import h5py
-
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:  # HDF5 would also find a weights file that lies inside a zip
-        return file.read(2) != b"PK" and bool(h5py.is_hdf5(path))
 
 
 def _from_h5(path: Path, custom_objects: Mapping[str, Any] | None, compile: bool) -> Model:
@@ -75,13 +67,16 @@ def _from_h5(path: Path, custom_objects: Mapping[str, Any] | None, compile: bool
 
 def load_weights(model: Model, filepath: str | os.PathLike[str], skip_mismatch: bool = False) -> None:
     path = Path(filepath).expanduser()
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(4) == b"\x89HDF":  # lamella's own begin with a checksum, which need not be summed twice
-                with hdf5(file, path) as root:
-                    if is_keras2_h5(root):
-                        return read_keras2_h5(model, root, path, skip_mismatch)
-    return read_any_weights(model, path, skip_mismatch)
+    if (kind := kind_of(path)) == "archive":
+        with opened(path) as (_, weights, _):
+            return read_weights(model, weights, path, skip_mismatch)
+    with open_file(path) as file:
+        if kind == "json":
+            return read_shards(model, file, path, skip_mismatch)
+        with hdf5(file, path) as root:
+            if "model_weights" in root or root.attrs.keys() & {"layer_names", "layer_names0"}:
+                return read_keras2_h5(model, root, path, skip_mismatch)
+            return read_roots(model, [root], path, skip_mismatch, {})
 
 
 def model_from_json(json_string: str, custom_objects: Mapping[str, Any] | None = None) -> Model:
@@ -108,7 +103,7 @@ def _model(config: Any, version: Version, custom_objects: Mapping[str, Any] | No
         set_floatx(config.get("floatx", usual))  # for the layers that constructors make
         with _reading(source), custom_object_scope(custom_objects):
             check_config(config)
-            config = config if settings else upgraded(config, version)
+            config = config | config.get("stands_for", {}) if settings else upgraded(config, version)
             model = deserialize_keras_object(config | {"build_config": None, "compile_config": None})
             if not isinstance(model, Model):
                 raise ValueError(f"{source} describes a {type(model).__name__}, but expected a model.")

@@ -22,7 +22,8 @@ def lost_masks(wiring: Wiring) -> dict[Call, dict[str, Call]]:
     found: dict[Call, dict[str, Call]] = {}
     for call in wiring.calls:
         layer = call.function
-        if not (isinstance(layer, layers.Layer) and call.args) or layer._habits:
+        idle = {"blind with state"} if call.kwargs.get("initial_state") is None else set()
+        if not (isinstance(layer, layers.Layer) and call.args) or set(layer._habits) - idle:
             continue
         named, outputs = by_name(type(layer).call, call.args, call.kwargs), tree.flatten(call.outputs)
         if any(x is not None and name.endswith("mask") and name != "use_causal_mask" for name, x in named.items()):
@@ -39,6 +40,12 @@ def lost_masks(wiring: Wiring) -> dict[Call, dict[str, Call]]:
             elif _passes_on(layer) and len(sources) == 1 and (maker := sources.pop()):
                 makers[outputs[0]] = maker
     return found
+
+
+def stack_loses_mask(wiring: Wiring) -> bool:
+    """Whether a layer that needs a mask comes after a recurrent one."""
+    recurrent = [index for index, call in enumerate(wiring.calls) if isinstance(call.function, _RECURRENT)]
+    return bool(recurrent and lost_masks(wiring).keys() & wiring.calls[recurrent[0] + 1 :])
 
 
 def _passes_on(layer: layers.Layer) -> bool:

@@ -11,11 +11,10 @@ from lamella.core import ops, tree
 from lamella.core.errors import unknown
 from lamella.core.graph.symbolic import OPS, Call, KerasTensor
 from lamella.core.holder import items_of
-from lamella.layers.inputs import InputLayer
-from lamella.layers.layer import Layer
+from lamella.layers import Flatten, InputLayer, Layer, Reshape
 from lamella.models.model import Model
 from lamella.models.saving.configs import deserialize_keras_object, serialize_keras_object, sharing, tagged
-from lamella.models.saving.masks import lost_masks, remade
+from lamella.models.saving.masks import lost_masks, remade, stack_loses_mask
 from lamella.models.sequential import Sequential
 from lamella.models.wiring import Wiring
 
@@ -93,6 +92,18 @@ def wiring_config(wiring: Wiring) -> dict[str, Any]:
             write(call)
     inputs, outputs = tree.map_structure(end, (wiring.inputs, wiring.outputs))
     return {"layers": list(entries.values()), "input_layers": inputs, "output_layers": outputs}
+
+
+def with_stand_in(model: Model, config: dict[str, Any]) -> dict[str, Any]:
+    """A `Sequential` config cannot spell masks out. Where that matters, Keras is shown a functional model instead."""
+    if not (type(model) is Sequential and model._wiring and stack_loses_mask(model._wiring)):
+        return config
+    wiring = {"name": model.name, "trainable": model.trainable} | wiring_config(model._wiring)
+    if not (model._declared or any(isinstance(x, Flatten | Reshape) for x in model.layers)):
+        first = wiring["layers"][0]["config"]
+        first["batch_shape"] = None, None, *first["batch_shape"][2:]  # it takes sequences of any length
+    shown = {"module": "keras.src.models.functional", "class_name": "Functional", "config": wiring}
+    return config | shown | {"stands_for": {key: config[key] for key in shown}}
 
 
 def _op_config(call: Call, name: str) -> tuple[dict[str, Any], tuple[Any, ...], dict[str, Any]]:

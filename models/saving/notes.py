@@ -7,14 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lamella.core.device import is_array, to_host
-from lamella.core.errors import require
-from lamella.core.tensor import Tensor
-from lamella.core.variable import Variable
 from lamella.models.model import Model
-from lamella.models.saving.arrays import read_store
 
-_GROUP, _ARRAY = "lamella_notes", "lamella array"
+GROUP, _ARRAY = "lamella_notes", "lamella array"
 
 
 @contextmanager
@@ -35,20 +30,14 @@ def take_notes(model: Model) -> Any:
 def write_notes(model: Model, root: Any) -> None:
     if (notes := vars(model).get("_notes_to_save")) is None:
         return
-    group = root.create_group(_GROUP)
+    group = root.create_group(GROUP)
 
     def set_aside(value: Any) -> Any:
-        held = value.storage() if isinstance(value, Variable) else value.array if isinstance(value, Tensor) else value
-        array = np.asarray(to_host(held) if is_array(held) else held)
-        require(array.dtype.kind in "biuf", f"Saving {model}", "a value", value, "numbers, text, lists or dicts")
-        group[name := str(len(group))] = array
+        group[name := str(len(group))] = np.asarray(value)
         return {_ARRAY: name}
 
     group["text"] = np.frombuffer(json.dumps(notes, default=set_aside).encode(), "uint8")
 
 
-def read_notes(root: Any) -> Any:
-    if _GROUP not in root:
-        return None
-    arrays = read_store(root[_GROUP])
+def decoded(arrays: dict[str, Any]) -> Any:
     return json.loads(arrays["text"].tobytes(), object_hook=lambda x: arrays[x[_ARRAY]][()] if _ARRAY in x else x)

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,26 +15,11 @@ from lamella.models.saving.arrays import numbers, read_arrays
 from lamella.optim.optimizer import Optimizer
 
 
-def slot_owners(model: Model, optimizer: Optimizer) -> dict[int, Variable] | None:
-    """The weights that have slots, by their places in `model.weights`. None if it also trains other variables."""
-    owners = {index: weight for index, weight in enumerate(model.weights) if weight in optimizer._slots}
-    return owners if len(owners) == len(optimizer._slots) else None
-
-
-def match_slots(optimizer: Optimizer, owners: Sequence[Variable], shapes: Sequence[Any]) -> list[Variable]:
-    """The variables for a saved `variables_for(owners)` of these shapes. Slots are made if need be."""
-    optimizer.build(owners)
-    optimizer.expect(shapes)
-    variables = optimizer.variables_for(owners)
-    if list(shapes) != (expected := [variable.shape for variable in variables]):
-        raise ShapeError(f"{optimizer} got a state of shapes {list(shapes)}, but expected {expected}.")
-    return variables
-
-
 def describe_optimizer(model: Model, optimizer: Optimizer, group: Any) -> list[Variable]:
     """Notes what `optimizer_state` will need, and gives the variables to store, in the order of the weights."""
     group.attrs["first_rate"] = repr(optimizer.first_rate)
-    if (owners := slot_owners(model, optimizer)) is None:
+    owners = {index: weight for index, weight in enumerate(model.weights) if weight in optimizer._slots}
+    if len(owners) < len(optimizer._slots):  # it also trains other variables
         return optimizer.variables
     group.parent["slot_owners"] = np.array(list(owners), "int32")
     return optimizer.variables_for(list(owners.values()))
@@ -66,8 +50,9 @@ def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) 
         kind += " for other weights or with other options"
         if owners is not None:
             with suppress(ShapeError, OverBudgetError):
-                shapes = [getattr(group.get(str(index)), "shape", ()) for index in range(len(group))]
-                values = read_arrays(optimizer, match_slots(optimizer, owners, shapes), group, where)
+                optimizer.build(owners)
+                optimizer.expect([getattr(group.get(str(index)), "shape", ()) for index in range(len(group))])
+                values = read_arrays(optimizer, optimizer.variables_for(owners), group, where)
                 for x in set(optimizer.variables) - values.keys():
                     values[x] = np.array(optimizer._starts.get(x, 0), x.dtype)
                 if group.attrs.get("first_rate") != repr(optimizer.first_rate):  # the user has chosen a new one

@@ -17,12 +17,9 @@ def check_entry(entry: Any) -> None:
             raise ValueError(f"The config holds the code of a lambda, and {_NO_CODE}")
         case {"class_name": "TorchModuleWrapper" | "TFSMLayer" as name}:
             raise ValueError(f"The config has a {name}, which holds or names a program, and {_NO_CODE}")
-        case {"class_name": str(name), "config": {"vocabulary": str()}} if _is_keras(entry):
-            raise ValueError(f"The config of a {name} names a file of words, but may not lead to another file.")
-
-
-def _is_keras(entry: dict[str, Any]) -> bool:
-    return str(entry.get("module", "keras")).startswith(("keras", "tf_keras"))
+        case {"class_name": str(name), "config": {"vocabulary": str()}}:
+            if str(entry.get("module", "keras")).startswith(("keras", "tf_keras")):
+                raise ValueError(f"The config of a {name} names a file of words, but may not lead to another file.")
 
 
 def check_config(config: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from lamella.core.config import BUILT_IN
 from lamella.core.holder import Holder
 from lamella.core.operand import Operand
+from lamella.core.variable import Variable
 from lamella.layers.layer import Layer
 from lamella.models.model import Model
 from lamella.models.saving.layout import layout
@@ -18,11 +19,17 @@ from lamella.optim.optimizer import Optimizer
 def settings_of(model: Model) -> dict[str, Any]:
     """By each part's path in a weights file. Parents come first."""
     settings: dict[str, Any] = {}
-    for path, part in layout(model).items():
+    parts = layout(model)
+    makers = {x: [path, index] for path, part in parts.items() for index, x in enumerate(vars(part)["_created"])}
+    for path, part in parts.items():
         if isinstance(part, Layer):
             learning = [variable.trainable for variable in part._own_variables()]
             settings[path] = {"trainable": part.trainable, "learning": learning, "built": part.built}
             settings[path] |= {"build": _build_arguments(part), "habits": part._habits, "now": _attributes(part)}
+            settings[path]["called"] = Model.get_build_config(model) if part is model else None
+            held = {name: makers.get(x) for name, x in part._attributes().items() if isinstance(x, Variable)}
+            settings[path]["tied"] = {name: maker for name, maker in held.items() if maker and maker[0] != path}
+            settings[path]["rules"] = [_rules(part, variable) for variable in part._own_variables()]
         elif isinstance(part, Optimizer):
             variables, names = part._undecayed
             settings[path] = {"undecayed": [[i for i, x in enumerate(model.weights) if x in variables], names]}
@@ -47,23 +54,29 @@ def _names(constructor: Any) -> tuple[str, ...]:
     return code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
 
 
+def _is_plain(x: Any) -> bool:
+    if isinstance(x, dict):
+        return type(x) is dict and all(isinstance(key, str) and _is_plain(item) for key, item in x.items())
+    if type(x) in (list, tuple):
+        return all(map(_is_plain, x))
+    origin = x if inspect.isfunction(x) else type(x)
+    own = BUILT_IN.get(origin.__name__) is origin and not isinstance(x, Holder)
+    return isinstance(x, str | int | float | np.number | np.bool_ | None) or own
+
+
 def _attributes(layer: Layer) -> dict[str, Any]:
     """The present values of the attributes that are named for arguments, if plain or known to be new."""
-
-    def is_plain(x: Any) -> bool:
-        if isinstance(x, dict):
-            return type(x) is dict and all(isinstance(key, str) and is_plain(item) for key, item in x.items())
-        if type(x) in (list, tuple):
-            return all(map(is_plain, x))
-        origin = x if inspect.isfunction(x) else type(x)
-        own = BUILT_IN.get(origin.__name__) is origin and not isinstance(x, Holder)
-        return isinstance(x, str | int | float | np.number | np.bool_ | None) or own
-
     present = {name: vars(layer)[name] for name in sorted(_argument_names(layer))}
-    replaced = {
-        name for name in vars(layer).get("_replaced", ()) if not isinstance(present.get(name), Holder | Operand)
-    }
-    return {name: _tagged(x) for name, x in present.items() if name in replaced or is_plain(x)}
+    new = {name for name in vars(layer).get("_replaced", ()) if not isinstance(present.get(name), Holder | Operand)}
+    return {name: _tagged(x) for name, x in present.items() if name in new or _is_plain(x)}
+
+
+def _rules(layer: Layer, weight: Variable) -> dict[str, Any]:
+    """Its regularizer and constraint, if they were set since the build, or are plain and not the layer's arguments."""
+    now = {"regularizer": weight.regularizer, "constraint": weight.constraint}
+    first = dict(zip(now, vars(layer).get("_first_rules", {}).get(weight, now.values()), strict=True))
+    given = {id(None), *map(id, vars(layer).values())}
+    return {kind: x for kind, x in now.items() if x is not first[kind] or (id(x) not in given and _is_plain(x))}
 
 
 def _tagged(x: Any) -> Any:
@@ -86,7 +99,7 @@ def build_from_settings(model: Model, settings: Mapping[str, Any]) -> bool:
         if saved["build"] and not layer.built:
             layer.build(*_shapes(saved["build"][0], True), **_shapes(saved["build"][1]))
         layer.built = True
-        if len(layer._own_variables()) < len(saved["learning"]):
+        if len(layer._own_variables()) + len(saved["tied"]) < len(saved["learning"]):
             return False
     return True
 
@@ -103,7 +116,7 @@ def _shapes(x: Any, several: bool = False) -> Any:
 def apply_settings(model: Model, settings: Mapping[str, Any]) -> None:
     from lamella.models.saving.configs import deserialize_keras_object
 
-    for path, part in layout(model).items():
+    for path, part in (parts := layout(model)).items():
         if not (saved := settings.get(path)):
             continue
         if isinstance(part, Optimizer):
@@ -111,8 +124,15 @@ def apply_settings(model: Model, settings: Mapping[str, Any]) -> None:
             part.exclude_from_weight_decay([model.weights[index] for index in indices], names)
         elif isinstance(part, Layer):
             vars(part)["trainable"] = saved["trainable"]  # an assignment would pass it on
+            if saved["called"]:  # Keras builds the model from it, if it is saved again
+                vars(part).setdefault("_build_record", {}).update(saved["called"])
             part._habits = tuple(saved["habits"])
             for name in saved["now"].keys() & _argument_names(part):
                 setattr(part, name, deserialize_keras_object(saved["now"][name]))
-            for variable, learning in zip(part._own_variables(), saved["learning"], strict=False):
-                variable.trainable = learning
+            for name, (maker, index) in saved["tied"].items():
+                if name in vars(part) and maker in parts and (created := vars(parts[maker])["_created"][index:]):
+                    setattr(part, name, created[0])
+            for variable, learns, rules in zip(part._own_variables(), saved["learning"], saved["rules"], strict=False):
+                variable.trainable = learns
+                for kind in rules.keys() & {"regularizer", "constraint"}:
+                    setattr(variable, kind, deserialize_keras_object(rules[kind]))

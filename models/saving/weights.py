@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -13,25 +13,14 @@ from lamella.core.device import to_host
 from lamella.core.errors import DamagedFileError, require
 from lamella.core.holder import Holder
 from lamella.core.random import SeedGenerator
-from lamella.core.variable import Variable
 from lamella.layers.layer import Layer
-from lamella.layers.preprocessing.lookup import Lookup
 from lamella.models.model import Model
-from lamella.models.saving.arrays import contents
-from lamella.models.saving.assigning import Load
-from lamella.models.saving.durable import (
-    FORMAT_VERSION,
-    HEADER_BYTES,
-    blocks,
-    check_version,
-    replacing,
-    seal,
-    uninterrupted,
-    verify,
-)
+from lamella.models.saving import durable
+from lamella.models.saving.arrays import contents, read_store
+from lamella.models.saving.assigning import Load, require_built
 from lamella.models.saving.formats import open_file, unreadable
 from lamella.models.saving.layout import KERAS_2_LAYERS, layout
-from lamella.models.saving.notes import read_notes, write_notes
+from lamella.models.saving.notes import GROUP, decoded, write_notes
 from lamella.models.saving.optimizers import describe_optimizer
 from lamella.models.saving.window import Window
 from lamella.optim.optimizer import Optimizer
@@ -39,19 +28,10 @@ from lamella.optim.optimizer import Optimizer
 MOST_JSON_BYTES = 256 << 20
 
 
-def _require_built(model: Model, action: str) -> None:
-    parts_built = all(layer.built or isinstance(layer, Lookup) for layer in model.layers)
-    if model.built and parts_built:
-        return
-    needs_no_call = parts_built and type(model).build is Model.build  # as a GAN, whose step calls only its parts
-    if not (model.weights and (model.built or needs_no_call)):
-        raise ValueError(f"{model} has no weights to {action} yet.\nCall it on some data, or call `build`, first.")
-
-
 def destination(who: str, model: Model, filepath: str | os.PathLike[str], suffix: str, overwrite: bool) -> Path:
     path = Path(filepath).expanduser()
     require(path.name.endswith(suffix), who, "filepath", str(filepath), f"a name ending in {suffix!r}")
-    _require_built(model, "save")
+    require_built(model, "save")
     if not overwrite and path.exists():
         raise FileExistsError(f"{who} got {path}, which exists.\nChoose another name, or pass overwrite=True.")
     if not path.parent.is_dir():
@@ -60,17 +40,17 @@ def destination(who: str, model: Model, filepath: str | os.PathLike[str], suffix
 
 
 def save_weights(model: Model, filepath: str | os.PathLike[str], overwrite: bool) -> None:
-    with replacing(destination("save_weights", model, filepath, ".weights.h5", overwrite)) as file:
-        write_weights(model, Window(file), HEADER_BYTES)
-        seal(file)
+    with durable.replacing(destination("save_weights", model, filepath, ".weights.h5", overwrite)) as file:
+        write_weights(model, Window(file), durable.HEADER_BYTES)
+        durable.seal(file)
 
 
 def write_weights(model: Model, window: Window, header_bytes: int = 0) -> None:
     import h5py
 
     try:
-        with uninterrupted(), h5py.File(window, "w", userblock_size=header_bytes) as root:
-            root.attrs["lamella"] = FORMAT_VERSION
+        with durable.uninterrupted(), h5py.File(window, "w", userblock_size=header_bytes) as root:
+            root.attrs["lamella"] = durable.FORMAT_VERSION
             write_notes(model, root)
             for name, holder in layout(model).items():
                 _write(model, holder, root.create_group(name))
@@ -103,14 +83,16 @@ def hdf5(file: IO[bytes], path: Path) -> Iterator[Any]:
     import h5py
 
     file.seek(0)
-    if not (sealed := verify(file, path)) and not isinstance(file, Window):  # a zip's member has been read through
-        deque(blocks(file), 0)  # so that a bad disk shows before any weight changes
+    if not (sealed := durable.verify(file, path)) and not isinstance(
+        file, Window
+    ):  # a zip's member has been read through
+        deque(durable.blocks(file), 0)  # so that a bad disk shows before any weight changes
     end = file.seek(0, os.SEEK_END)
     try:
         with h5py.File(file, "r", rdcc_nbytes=0) as root:
-            if root.userblock_size == HEADER_BYTES and not sealed and "lamella" in root.attrs:
+            if root.userblock_size == durable.HEADER_BYTES and not sealed and "lamella" in root.attrs:
                 raise OSError("its checksum is missing")
-            check_version(root.attrs.get("lamella", 0), path)
+            durable.check_version(root.attrs.get("lamella", 0), path)
             root.contents = contents(root, end, path)
             yield root
     except DamagedFileError:
@@ -119,30 +101,14 @@ def hdf5(file: IO[bytes], path: Path) -> Iterator[Any]:
         raise unreadable(file, path, "a file of weights", error) from error
 
 
-def read_grouped(
-    model: Model,
-    groups: Mapping[Holder, Sequence[Any]],
-    path: Path,
-    skip_mismatch: bool = False,
-    surplus: Sequence[str] = (),
-    values: Mapping[Variable, Any] | None = None,
-) -> None:
-    """Assigns everything or nothing. Call it inside `hdf5`.
-
-    Args:
-        groups: For each layer, its data sets (or arrays) in the order of its own variables. One left out has none.
-        surplus: The names of the stored groups of weights that belong to no layer.
-        values: Further assignments, such as an optimizer's state.
-    """
-    _require_built(model, "load")
-    stored = {holder: {str(index): x for index, x in enumerate(datasets)} for holder, datasets in groups.items()}
-    Load(model, path, skip_mismatch, {}).run(layout(model), stored, surplus, values or {})
+def read_notes(root: Any) -> Any:
+    return decoded(read_store(root[GROUP])) if GROUP in root else None
 
 
 def read_weights(model: Model, file: IO[bytes], path: Path, skip_mismatch: bool = False) -> None:
     """Loads a file in the layout of Keras 3."""
     with hdf5(file, path) as root:
-        _read(Load(model, path, skip_mismatch, getattr(file, "assets", {})), [root])
+        read_roots(model, [root], path, skip_mismatch, getattr(file, "assets", {}))
 
 
 def read_shards(model: Model, file: IO[bytes], path: Path, skip_mismatch: bool) -> None:
@@ -158,7 +124,7 @@ def read_shards(model: Model, file: IO[bytes], path: Path, skip_mismatch: bool) 
     with ExitStack() as stack:
         files = {shard: stack.enter_context(open_file(shard)) for shard in map(path.with_name, names)}
         roots = [stack.enter_context(hdf5(file, shard)) for shard, file in files.items()]
-        _read(Load(model, path, skip_mismatch, {}), roots)
+        read_roots(model, roots, path, skip_mismatch, {})
 
 
 class _Vars(dict[str, Any]):
@@ -171,21 +137,19 @@ class _Vars(dict[str, Any]):
         return getattr(self.group, name)
 
 
-def _read(load: Load, roots: Sequence[Any]) -> None:
-    _require_built(load.model, "load")
+def read_roots(model: Model, roots: Sequence[Any], path: Path, skip_mismatch: bool, assets: Any) -> None:
+    require_built(model, "load")
     groups: dict[str, _Vars] = {}
     for root in roots:
-        if "layer_names" in root.attrs or "model_weights" in root:
-            raise ValueError(f"{load.path} is in Keras 2's layout, but expected a `.weights.h5` file.")
         for name, item in root.contents.items():
             name = name.replace("\\", "/")  # as Keras 2 wrote on Windows
             parent, _, last = name.rpartition("/")
             if parent in groups and (hasattr(item, "dtype") or last != "vars"):
                 if groups[parent].setdefault(last, item) is not item:
-                    raise DamagedFileError(f"{load.path} has {name!r} twice.\nUse only the shards of one save.")
+                    raise DamagedFileError(f"{path} has {name!r} twice.\nUse only the shards of one save.")
             elif last == "vars" and not hasattr(item, "dtype"):
                 groups.setdefault(name, _Vars(item))
-    holders = layout(load.model, keras_2=any(KERAS_2_LAYERS in name for name in groups))
+    holders = layout(model, keras_2=any(KERAS_2_LAYERS in name for name in groups))
     stored, surplus = {}, []
     for name, group in groups.items():
         public = re.sub(r"/_(query|key|value|output)_dense/vars$", r"/\1_dense/vars", name)  # before Keras 3.1
@@ -194,8 +158,8 @@ def _read(load: Load, roots: Sequence[Any]) -> None:
         elif group and not _is_training_state(name, group) and not name.endswith("/_lookup_layer/vars"):
             surplus.append(name)
     notes = read_notes(roots[0]) if roots else None
-    load.run(holders, stored, surplus, {})
-    vars(load.model)["_loaded_notes"] = None if load.skipped else notes
+    (load := Load(model, path, skip_mismatch, assets)).run(holders, stored, surplus, {})
+    vars(model)["_loaded_notes"] = None if load.skipped else notes
 
 
 def _is_training_state(name: str, group: Any) -> bool:

@@ -73,3 +73,11 @@ def test_other_inputs_and_refusals():
         clone_model(classifier(), call_function=print)
     with pytest.raises(ValueError, match="sequential or functional"):
         clone_model(Wrapped(layers.Dense(1)), clone_function=print)
+
+
+@pytest.mark.parametrize("function", [None, lambda layer: layer])
+def test_a_stack_without_an_input_still_takes_any_length(function):
+    (model := Sequential([layers.GRU(2)]))(floats(2, 3, 4))
+    clone = clone_model(model, clone_function=function)
+    assert clone.count_params() == model.count_params()
+    assert clone(floats(2, 5, 4)).shape == (2, 2)

@@ -361,3 +361,23 @@ def test_a_late_fault_changes_nothing(path):
     with pytest.raises(errors.DamagedFileError):
         model.load_weights(path)
     assert_same(model.get_weights(), before)
+
+
+@pytest.mark.parametrize(("rows", "units", "expected"), [(3, 2, [-1, 8, 7]), (4, 1, [-1, 3, 2, 1])])
+def test_a_vocabulary_is_skipped_with_the_layer_that_reads_it(rows, units, expected, path):
+    def make(tokens, rows, units):
+        (lookup := layers.IntegerLookup()).adapt(np.array(tokens))
+        return Sequential([Input((2,), dtype="int32"), lookup, layers.Embedding(rows, 2), layers.Dense(units)])
+
+    make([1, 2, 3], 4, 2).save_weights(path)
+    with pytest.warns(UserWarning, match="in part"):
+        (model := make([7, 8], rows, units)).load_weights(path, skip_mismatch=True)
+    assert model.layers[0].get_vocabulary() == expected
+
+
+def test_a_file_from_keras_is_read_through_once(path, keras, monkeypatch):
+    keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]).save_weights(path)
+    passes = []
+    monkeypatch.setattr("lamella.models.saving.durable.blocks", lambda file: passes.append(file) or ())
+    Sequential([Input((2,)), layers.Dense(1)]).load_weights(path)
+    assert len(passes) == 1

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -182,3 +183,20 @@ def test_load_model_draws_only_the_first_values_that_are_used(tmp_path):
     loaded = load_model(tmp_path / "model.keras", {"Peeking": Peeking})
     assert_same(loaded.get_weights(), model.get_weights())
     assert drawn == [(2,)] and loaded.layers[0].total == 2
+
+
+def test_saves_into_one_folder_spare_each_others_drafts(path):
+    def write(number):
+        for _ in range(50):
+            with durable.replacing(path) as file:
+                file.write(bytes([number]) * 10_000)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(4)))
+    assert len(set(path.read_bytes())) == 1
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_importing_loads_no_code_for_files():
+    code = "import sys, lamella; assert not sys.modules.keys() & {f'lamella.models.saving.{x}' for x in sys.argv}"
+    subprocess.run([sys.executable, "-c", code, "arrays", "durable", "formats", "weights"], check=True)

@@ -282,3 +282,24 @@ def test_a_functional_model_spells_its_masks_out_for_keras(body, by_id, tmp_path
     (model := lamella.Model(inputs, body(layers, first(inputs)))).save(path := tmp_path / "m.keras")
     assert load_model(path).to_json() == model.to_json()
     assert_close(np.asarray(keras.saving.load_model(path)(x)), model(x), 1e-4)
+
+
+@pytest.mark.parametrize("declared", [[Input((None,), dtype="int32")], []])
+def test_a_stack_of_recurrent_layers_keeps_its_mask_in_keras(declared, tmp_path, keras):
+    x = np.array([[1, 2, 0], [3, 0, 0], [0, 4, 1]], "int32")
+    stack = [layers.Embedding(5, 4, "he_normal", mask_zero=True), layers.LSTM(3, return_sequences=True), layers.GRU(2)]
+    (model := Sequential(declared + stack)).compile("adam", "mse", run_eagerly=True)
+    model.train_on_batch(x, floats(3, 2))
+    model.save(path := tmp_path / "m.keras")
+    assert json.dumps(load_model(path).get_config()) == json.dumps(model.get_config())
+    theirs, longer = keras.saving.load_model(path), np.tile(x, 2)
+    assert_close(np.asarray(theirs(longer)), model(longer), 1e-4)
+    assert_close(*([x.numpy() for x in m.optimizer.variables] for m in (theirs, model)))
+
+
+def test_keras_opens_a_model_without_an_input_that_was_loaded_or_cloned(tmp_path, keras):
+    (model := Sequential([layers.Dense(2)]))(x := floats(2, 3))
+    model.save(path := tmp_path / "m.keras")
+    for again in load_model(path), lamella.models.clone_model(model):
+        again.save(path)
+        assert_close(np.asarray(keras.saving.load_model(path)(x)), again(x))

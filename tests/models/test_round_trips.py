@@ -293,3 +293,59 @@ def test_a_function_put_in_later_is_kept_or_refused(path):
     layer.function = lambda x: x
     with pytest.raises(ValueError, match="lambda"):
         model.save(path)
+
+
+def positive(w):
+    return abs(w)
+
+
+def test_what_was_set_on_a_weight_is_kept_or_refused(path):
+    model = Sequential([Input((4,)), layer := layers.Dense(2, bias_regularizer="l1")])
+    layer.kernel.regularizer, layer.kernel.constraint = lamella.regularizers.L2(0.5), positive
+    layer.bias.regularizer = None
+    model.save(path)
+    load_model(path, {"positive": positive}).save(path)
+    again = load_model(path, {"positive": positive})
+    assert_same(again.losses, model.losses)
+    assert again.weights[0].constraint is clone_model(model).weights[0].constraint is positive
+    layer.kernel.constraint = lambda w: w
+    with pytest.raises(ValueError, match="lambda"):
+        model.save(path)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_tied_weights_stay_tied(order, path):
+    model = Sequential([Input((4,)), layers.Dense(4), layers.Dense(4)])
+    lender, borrower = model.layers[::order]
+    borrower.kernel = lender.kernel
+    model.save(path)
+    assert_same(load_model(path)(ROWS), model(ROWS))
+    for again in load_model(path), clone_model(model):
+        assert again.layers[0].kernel is again.layers[1].kernel
+
+
+class PassingOn(Model):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+
+
+class Stack(Sequential):
+    def __init__(self, units, **kwargs):
+        super().__init__(**kwargs)
+        self.add(layers.Dense(units))
+
+
+@pytest.mark.parametrize("make", [lambda: PassingOn(x := Input((4,)), layers.Dense(2)(x)), lambda: Stack(2)])
+def test_a_subclass_of_a_wired_model_comes_back(make, path):
+    expected = (model := make())(ROWS)
+    model.save(path)
+    again = load_model(path, {"PassingOn": PassingOn, "Stack": Stack})
+    assert type(again) is type(clone_model(model)) is type(model)
+    assert_same(again(ROWS), expected)
+
+
+def test_a_layer_that_the_constructor_would_not_add_again_is_refused(path):
+    (model := Stack(2)).add(layers.ReLU())
+    model(ROWS)
+    with pytest.raises(ValueError, match="added or popped"):
+        model.save(path)
