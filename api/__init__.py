@@ -7,9 +7,9 @@ from lamella import (
 from lamella.core.compiler.jit import jit
 from lamella.core.device import device
 from lamella.core.graph.autodiff import GradientTape, custom_gradient, grad, value_and_grad
-from lamella.core.graph.numeric import check_gradients
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.naming import name_scope
+from lamella.core.numeric import check_gradients
 from lamella.core.sparse import SparseTensor
 from lamella.core.tensor import Tensor
 from lamella.core.transforms import jacobian, vmap

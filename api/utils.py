@@ -1,7 +1,7 @@
 """Utilities."""
 
-from lamella.core.graph.numeric import check_gradients
 from lamella.core.naming import clear_session
+from lamella.core.numeric import check_gradients
 from lamella.core.random import set_random_seed
 from lamella.models.data import to_categorical, unpack_x_y_sample_weight
 from lamella.models.datasets.arrays import normalize, pad_sequences, timeseries_dataset_from_array

@@ -103,7 +103,8 @@ class UniversalTransformer(Layer):
             expected = "none, as it was built without one; pass a context in its first call"
             require(self._context_features, self, "context.shape", context.shape, expected)
             context, context_mask = self._unpadded(context, context_mask, self._context_features, "a context")
-        places = self._signal(ops.arange(x.shape[1]) if mask is None else ops.cumsum(mask, 1, "int32") - 1)
+        times = ops.arange(x.shape[1])  # with a mask, counted as a sum, since `cumsum` does not compile
+        places = self._signal(times if mask is None else ops.sum(mask[:, None] & (times < times[:, None]), -1))
         steps, drop = self._signal(ops.arange(self.num_steps)), self.residual_dropout
 
         def block(s: Any) -> Any:

@@ -82,7 +82,7 @@ each_case = pytest.mark.parametrize(("function", "reference"), CASES.values(), i
 def test_values_and_gradients(function, reference):
     a, b = (complexes(3, 3, seed=seed, dtype="float64") for seed in (0, 1))
     assert_near(function(a, b), reference(a.numpy(), b.numpy()), 1e-9)
-    check_gradients(function, [a, b])
+    check_gradients(function, [a, b], compiled=False)  # below, with complex arguments and results
 
     def loss(a, b):
         results = function(a, b)

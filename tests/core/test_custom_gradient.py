@@ -104,3 +104,11 @@ def test_check_gradients_notices_a_conjugated_gradient():
     function = ops.custom_gradient(lambda z: (z * z, lambda dy: dy * 2 * z))
     with pytest.raises(AssertionError, match="input 0"):
         check_gradients(function, [lamella.Tensor.of(np.array([1 + 2j]))])
+
+
+def test_check_gradients_checks_compiled_code_too():
+    wrong_when_compiled = ops.custom_gradient(lambda x: (x, lambda dy: dy * (2 if x.array is None else 1)))
+    check_gradients(wrong_when_compiled, [floats(3)], compiled=False)
+    for function in wrong_when_compiled, lamella.jit(wrong_when_compiled):
+        with pytest.raises(AssertionError, match="The compiled gradient of input 0"):
+            check_gradients(function, [floats(3)])

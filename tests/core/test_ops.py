@@ -34,7 +34,7 @@ def projected(case):
 @pytest.mark.parametrize("case", FLOAT_CASES.values(), ids=FLOAT_CASES)
 def test_gradient_matches_finite_differences(case):
     inputs = case.sample("float64")
-    lamella.check_gradients(case.op, inputs)
+    lamella.check_gradients(case.op, inputs, compiled=False)  # below, compiled for any batch size
     both = lamella.value_and_grad(projected(case), range(len(inputs)))
     assert_close(lamella.jit(both, batched=1)(*inputs), both(*inputs), 1e-11)
 

@@ -3,8 +3,7 @@
 import pytest
 
 import lamella
-from lamella import ops, tree
-from tests.helpers import assert_close, assert_same, floats
+from tests.helpers import assert_same, floats
 
 each_seed = pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))])
 
@@ -14,18 +13,6 @@ def randomized(layer, *shapes, spread=0.5):
     for seed, weight in enumerate(layer.trainable_weights):
         weight.assign(spread * floats(*weight.shape, seed=seed + 10))
     return layer
-
-
-def check_both_ways(function, inputs, weights):
-    """Eager gradients against finite differences of the compiled function, and compiled gradients against those."""
-    lamella.check_gradients(lamella.jit(function), inputs, weights)
-
-    def gradients(*xs):
-        with lamella.GradientTape() as tape:
-            total = sum(ops.sum(ops.tanh(y)) for y in tree.flatten(function(*xs)))
-        return tape.gradient(total, [*xs, *weights])
-
-    assert_close(lamella.jit(gradients, len(inputs))(*inputs), gradients(*map(ops.array, inputs)), 1e-9)
 
 
 def reloaded(model, folder):

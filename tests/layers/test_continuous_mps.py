@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import lamella
-from lamella import Input, Sequential, errors, grad, jit, layers, ops
+from lamella import Input, Sequential, errors, layers, ops
 from lamella.core.compiler.segments import Segmented
 from lamella.layers.continuous_mps import ContinuousMPS
 from tests.helpers import assert_close, assert_same, floats
@@ -47,11 +47,6 @@ def test_masked_samples_are_skipped(increments, run):
 def test_gradients(increments):
     layer, x = built(2, 0.2, increments, learn_initial=True, dtype="float64"), floats(4, 5, dtype="float64")
     lamella.check_gradients(lambda x: layer(x, MASK), [x], layer.weights)
-
-    def gradients(x):
-        return grad(lambda x, _: ops.sum(layer(x, MASK) ** 2), (0, 1))(x, layer.weights)
-
-    assert_close(jit(gradients)(x), gradients(x), 1e-9)
 
 
 def test_the_first_state_is_fixed_unless_learned():

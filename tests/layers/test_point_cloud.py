@@ -69,9 +69,6 @@ def test_gradients(form, filters):
 
     function(*(arguments := [n.values, *dense]))
     lamella.check_gradients(function, arguments, layer.weights)
-    gradient = lamella.grad(lambda _, *args: ops.sum(function(*args) ** 2), range(5))
-    for got, want in zip(*(f(layer.kernel, *arguments) for f in (lamella.jit(gradient), gradient)), strict=True):
-        assert_allclose(got, want, atol=1e-9)
 
 
 def network(form="edges", width=None):

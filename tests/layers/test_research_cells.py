@@ -8,7 +8,7 @@ import lamella
 from lamella import Input, layers, tree
 from lamella.layers import RNN, AttentionCellWrapper, GLSTMCell, LSTMCell, TimeFreqLSTMCell
 from tests.helpers import assert_close, floats
-from tests.layers.research import check_both_ways, each_seed, randomized, reloaded, trained
+from tests.layers.research import each_seed, randomized, reloaded, trained
 
 MASK = np.array([[1, 1, 1, 1], [1, 1, 0, 0], [0, 1, 0, 1]], bool)
 
@@ -103,7 +103,7 @@ def test_matches_numpy_on_the_steps_that_are_not_padding(make, step, run):
 @each_cell
 def test_gradients(make):
     layer = randomized(RNN(make(dtype="float64"), return_sequences=True, dtype="float64"), (None, None, 6))
-    check_both_ways(lambda x: layer(x, mask=MASK), [floats(3, 4, 6, dtype="float64")], layer.weights)
+    lamella.check_gradients(lambda x: layer(x, mask=MASK), [floats(3, 4, 6, dtype="float64")], layer.weights)
 
 
 def test_each_group_has_weights_of_its_own_with_glorots_spread():

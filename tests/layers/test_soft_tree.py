@@ -8,7 +8,7 @@ import lamella
 from lamella import Input, layers
 from lamella.layers import SoftDecisionTree
 from tests.helpers import assert_close, assert_same, floats
-from tests.layers.research import check_both_ways, each_seed, randomized, reloaded, trained
+from tests.layers.research import each_seed, randomized, reloaded, trained
 
 LEAVES = np.array([0.534447, 0.196612, 0.072329, 0.196612])
 all_or_some = pytest.mark.parametrize("features", [None, 2])
@@ -76,7 +76,7 @@ def test_gradients(routing, features):
         layer.seed_generator.state.assign(np.uint32([1, 2]))
         return layer(x, training=True)
 
-    check_both_ways(with_the_same_draws, [floats(4, 3, dtype="float64")], layer.trainable_weights)
+    lamella.check_gradients(with_the_same_draws, [floats(4, 3, dtype="float64")], layer.trainable_weights)
 
 
 @both_routings

@@ -8,7 +8,7 @@ from lamella import Input, layers, ops
 from lamella.core.convert import with_mask
 from lamella.layers import SplitLogits
 from tests.helpers import assert_close, assert_same, floats
-from tests.layers.research import check_both_ways, reloaded, trained
+from tests.layers.research import reloaded, trained
 
 
 def test_worked_example(run):
@@ -22,7 +22,7 @@ def test_a_dict_is_cut_in_its_own_order(run):
 
 
 def test_gradients():
-    check_both_ways(SplitLogits([2, 1], dtype="float64"), [floats(2, 3, dtype="float64")], [])
+    lamella.check_gradients(SplitLogits([2, 1], dtype="float64"), [floats(2, 3, dtype="float64")], [])
 
 
 def test_each_head_has_the_mask_or_its_part_of_it():

@@ -8,9 +8,10 @@ from scipy.special import expit, logit, softmax
 
 import lamella
 from lamella import Input, layers, ops
+from lamella.core.compiler.segments import Segmented
 from lamella.layers import UniversalTransformer
 from tests.helpers import assert_close, floats
-from tests.layers.research import check_both_ways, each_seed, randomized, reloaded, trained
+from tests.layers.research import each_seed, randomized, reloaded, trained
 
 MASK = np.array([[1, 1, 1, 1], [1, 1, 0, 0], [0, 1, 0, 1]], bool)
 ACT = {"recurrence": "act", "return_ponder": True}
@@ -102,7 +103,7 @@ def test_matches_numpy_wherever_the_padding_is(options, with_context, run):
 def test_gradients(options):
     x, context = floats(1, 3, 2, dtype="float64"), floats(1, 2, 1, dtype="float64")
     layer = randomized(UniversalTransformer(1, 2, 2, dtype="float64", **options), x.shape, context.shape, spread=0.3)
-    check_both_ways(lambda *xs: (layer(*xs, mask=MASK[1:2, :3]), layer.losses), [x, context], layer.weights)
+    lamella.check_gradients(lambda *xs: (layer(*xs, mask=MASK[1:2, :3]), layer.losses), [x, context], layer.weights)
 
 
 def test_the_loop_ends_when_every_position_has_halted(run):
@@ -131,6 +132,15 @@ def test_steps_that_are_allowed_but_not_taken_need_no_memory():
         return most
 
     assert peak(60) < 2 * peak(6)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("recurrence", ["basic", "act"])
+def test_it_is_one_native_program(recurrence, compiled):
+    layer = randomized(UniversalTransformer(1, 2, 2, recurrence), (3, 4, 2))
+    lamella.jit(lambda x, mask: layer(x, mask=mask), 2)(floats(3, 4, 2), MASK)
+    (executable,) = compiled()
+    assert not isinstance(executable, Segmented)
 
 
 def test_a_batch_of_padding_alone_costs_nothing():
@@ -175,16 +185,17 @@ def test_ponders_longer_on_harder_inputs(seed, tmp_path):
     y = np.choose(hops, [values, near, np.take_along_axis(near, links, 1)])[..., None]
     x = np.concatenate([np.eye(6)[links], np.eye(3)[hops], values[..., None]], -1)
 
-    inputs, layer = Input(x.shape[1:]), UniversalTransformer(2, 32, 4, act_epsilon=0.1, act_weight=0.1, **ACT)
+    inputs, layer = Input(x.shape[1:]), UniversalTransformer(4, 32, 4, act_epsilon=0.1, act_weight=0.1, **ACT)
     states, used, _ = layer(layers.Dense(32)(inputs))
     model = lamella.Model(inputs, layers.Dense(1)(states))
     layer.halting.kernel.assign(np.zeros((32, 1)))  # all start alike, and halting waits until a second step is of use
-    for learns_to_halt, epochs in (False, 12), (True, 10):
+    settling = lamella.optimizers.schedules.CosineDecay(0.003, 1000)  # halting is discrete, so a fixed rate never rests
+    for learns_to_halt, epochs, rate in (False, 12, 0.003), (True, 10, settling):
         layer.halting.trainable = learns_to_halt
-        trained(model, x[500:], y[500:], epochs, rate=0.003)
+        trained(model, x[500:], y[500:], epochs, rate=rate)
     twin = reloaded(lamella.Model(inputs, [model.output, used]), tmp_path)
     answers, steps = (part.numpy() for part in twin(x[:500]))
-    assert np.mean((answers - y[:500]) ** 2) < 0.1  # one step alone leaves 0.27
+    assert np.mean((answers - y[:500]) ** 2) < 0.05  # one step alone leaves 0.27
     assert steps[hops[:500] == 2].mean() > steps[hops[:500] == 0].mean() + 0.5
 
 
