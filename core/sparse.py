@@ -14,8 +14,11 @@ from lamella.core import tree
 from lamella.core.device import Array
 from lamella.core.dims import Shape, assume_nonnegative, product, same, same_shape, static
 from lamella.core.dtypes import COMPLEX
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import OverBudgetError, ShapeError, require
 from lamella.core.tensor import Op, Tensor, clock
+
+MOST_IMPLICIT = 2**28
+"""The elements that a sparse tensor may be written out to, without a call of `to_dense`."""
 
 
 class _Deferred(Tensor):
@@ -38,7 +41,7 @@ class _Deferred(Tensor):
 class SparseTensor(_Deferred):
     """Zeros of `dense_shape`, with `values[i]` added at `indices[i]`. Entries may come in any order, and repeat.
 
-    A matrix product costs by the entries. Any other op sees the dense tensor, and gives a dense result.
+    Products, scaling, sums and `T` cost by the entries. Any other op sees the dense tensor, unless that is huge.
 
     >>> x = SparseTensor([[0, 2], [1, 0]], [5.0, 7.0], (2, 3))
     >>> (x @ [1.0, 0.0, 2.0]).numpy().tolist(), x.to_dense(-1).numpy().tolist()
@@ -75,12 +78,33 @@ class SparseTensor(_Deferred):
     def _hold(self, indices: Tensor, values: Tensor, shape: Shape) -> None:
         require(values.dtype not in COMPLEX, "SparseTensor", "dtype", values.dtype, "a real one: keep the parts apart")
         self.indices, self.values = indices, p.cast(values, "uint8") if values.dtype == "bool" else values
-        flat = _Deferred(p.ScatterAdd(0, (product(shape),)), self.values, _places(indices, shape))
+        self.shape = shape
+        flat = _Deferred(p.ScatterAdd(0, (product(shape),)), self.values, self.places(range(self.ndim)))
         super().__init__(p.Reshape(shape), flat)
+
+    @property
+    def array(self) -> Array:
+        if product(size for size in self.shape if isinstance(size, int)) > MOST_IMPLICIT:
+            raise OverBudgetError(
+                f"An op got a SparseTensor of shape {static(self.shape)}, but expected a dense tensor, and this one is "
+                "too large to make unasked.\nWork on its `values` and `indices`, or call `to_dense()`."
+            )
+        return super().array
+
+    @property
+    def T(self) -> SparseTensor:
+        return self.unchecked(self.indices[:, ::-1], self.values, self.shape[::-1])
 
     @property
     def dense_shape(self) -> Shape:
         return self.shape
+
+    def places(self, axes: Sequence[int]) -> Tensor:
+        """Each entry's position among these axes, if they were flattened."""
+        places = core.ops.zeros(self.values.shape, "int64")
+        for axis in axes:
+            places = places * self.shape[axis] + p.cast(self.indices[:, axis], "int64")
+        return places
 
     def with_values(self, values: Any) -> SparseTensor:
         """The same entries, with other values."""
@@ -91,10 +115,11 @@ class SparseTensor(_Deferred):
 
     def to_dense(self, default: Any = 0) -> Tensor:
         """An ordinary tensor, with `default` wherever there is no entry."""
-        dense = p.Alias()(self.with_values(self.values))  # of a copy, so that this one never holds the array
+        dense = summed(self, self.values, range(self.ndim))
         if type(default) is int and default == 0:
             return dense
-        return core.ops.where(self.with_values(core.ops.ones(self.values.shape, "int32")) > 0, dense, default)
+        counts = summed(self, core.ops.ones(self.values.shape, "int32"), range(self.ndim))
+        return core.ops.where(counts > 0, dense, default)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseTensor, (self.indices, self.values, self.shape)
@@ -103,12 +128,21 @@ class SparseTensor(_Deferred):
         return f"SparseTensor({self.values.shape[0]} entries, shape={self.shape}, dtype={self.dtype})"
 
 
-def _places(indices: Tensor, shape: Shape) -> Tensor:
-    """Each entry's position among the first axes, of these sizes, if they were flattened."""
-    places = p.cast(indices[:, 0], "int64") if shape else core.ops.zeros(indices.shape[:1], "int64")
-    for axis, size in enumerate(shape[1:], 1):
-        places = places * size + indices[:, axis]
-    return places
+def summed(x: SparseTensor, terms: Tensor, kept: Sequence[int]) -> Tensor:
+    """Adds each entry's term, which may be a vector, at its place among the `kept` axes."""
+    sizes, rest = tuple(x.shape[axis] for axis in kept), terms.shape[1:]
+    places = x.places(kept)[..., *[None] * len(rest)]
+    return p.Reshape(sizes + rest)(p.ScatterAdd(0, (product(sizes), *rest))(terms, places))
+
+
+def scaled(x: Tensor, factor: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`combine(x, factor)`, which keeps zeros. It is sparse if `x` is, and a dense `factor` broadcasts to `x`."""
+    if not isinstance(x, SparseTensor) or isinstance(factor, SparseTensor) or factor.ndim > x.ndim:
+        return combine(x, factor)
+    axes = {axis: size for axis, size in enumerate(factor.shape, x.ndim - factor.ndim) if size != 1}
+    if 0 in x.shape or not all(same(size, x.shape[axis]) for axis, size in axes.items()):
+        return combine(x, factor)
+    return x.with_values(combine(x.values, p.Gather(0)(core.ops.ravel(factor), x.places(list(axes)))))
 
 
 def sparse_product(a: SparseTensor, b: Tensor) -> Tensor:
@@ -121,9 +155,7 @@ def sparse_product(a: SparseTensor, b: Tensor) -> Tensor:
     if a.shape[-1] == 0:
         return core.ops.zeros(a.shape[:-1] + b.shape[1:], b.dtype)
     column = (..., *[None] * (b.ndim - 1))
-    terms = a.values[column] * p.Gather(0)(b, a.indices[:, a.ndim - 1][column])
-    add = p.ScatterAdd(0, (product(a.shape[:-1]), *b.shape[1:]))
-    return p.Reshape(a.shape[:-1] + b.shape[1:])(add(terms, _places(a.indices, a.shape[:-1])[column]))
+    return summed(a, a.values[column] * p.Gather(0)(b, a.indices[:, a.ndim - 1][column]), range(a.ndim - 1))
 
 
 def on_values(function: Callable[[Any], Any], x: Any) -> Any:

@@ -37,8 +37,7 @@ class ContinuousMPS(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        valid = isinstance(self.bond_dim, int | np.integer) and self.bond_dim > 0
-        require(valid, self, "bond_dim", self.bond_dim, "a positive integer")
+        ops.check_count(self, "bond_dim", self.bond_dim)
         require(hasattr(self.dt, "__float__") and 0 < self.dt < np.inf, self, "dt", self.dt, "a positive number")
 
     def build(self, input_shape: Any) -> None:

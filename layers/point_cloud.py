@@ -72,8 +72,8 @@ class PointCloudConv(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value, least in ("filters", self.filters, 1), ("order", self.order, 0):
-            require(hasattr(value, "__index__") and value >= least, self, name, value, f"an integer from {least} up")
+        ops.check_count(self, "filters", self.filters)
+        ops.check_count(self, "order", self.order, 0)
         require(self.form in ("edges", "factorized"), self, "form", self.form, "'edges' or 'factorized'")
 
     def build(self, input_shape: Any) -> None:

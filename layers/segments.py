@@ -35,7 +35,7 @@ class SegmentInput(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ops.check_window(self, self.window)
+        ops.check_count(self, "window", self.window)
         require(self.fill in ("zeros", "first"), self, "fill", self.fill, "'zeros' or 'first'")
 
     def call(self, inputs: Tensor, mask: Any = None) -> Any:

@@ -11,6 +11,7 @@ from lamella.core.convert import TensorLike, as_tensor, promoted
 from lamella.core.dtypes import floatx, is_inexact
 from lamella.core.errors import ArgumentError
 from lamella.core.graph.symbolic import deferrable
+from lamella.core.sparse import SparseTensor, on_values, scaled
 from lamella.core.tensor import Tensor
 
 
@@ -40,14 +41,18 @@ def _numbers(*operands: TensorLike) -> list[Tensor]:
 
 def inexact(*operands: TensorLike) -> list[Tensor]:
     """The operands as tensors of one float or complex type."""
-    return [x if is_inexact(x.dtype) else p.cast(x, floatx()) for x in promoted(*operands)]
+    return [x if is_inexact(x.dtype) else as_tensor(x, floatx()) for x in promoted(*operands)]
 
 
 def _truths(*operands: TensorLike) -> list[Tensor]:
     return [as_tensor(x, "bool") for x in operands]
 
 
-def _or_logically(arithmetic: p.Elementwise, logical: p.Elementwise) -> Callable[[Tensor, Tensor], Tensor]:
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    return scaled(b, a, p.MULTIPLY) if isinstance(b, SparseTensor) else scaled(a, b, p.MULTIPLY)
+
+
+def _or_logically(arithmetic: Callable[..., Tensor], logical: p.Elementwise) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda a, b: (logical if a.dtype == "bool" else arithmetic)(a, b)
 
 
@@ -78,16 +83,16 @@ def stop_gradient(variable: TensorLike) -> Tensor:
 
 
 add = _lift("add", _or_logically(p.ADD, p.OR), arity=2)
-multiply = _lift("multiply", _or_logically(p.MULTIPLY, p.AND), arity=2)
+multiply = _lift("multiply", _or_logically(_times, p.AND), arity=2)
 subtract = _lift("subtract", p.SUBTRACT, arity=2)
-divide = true_divide = _lift("divide", p.DIVIDE, inexact, 2)
+divide = true_divide = _lift("divide", lambda a, b: scaled(a, b, p.DIVIDE), inexact, 2)
 divide_no_nan = _lift("divide_no_nan", lambda a, b: p.only(b != 0, a / where(b == 0, 1, b)), inexact, 2)
 floor_divide = _lift("floor_divide", p.FLOOR_DIVIDE, _numbers, 2)
 mod = _lift("mod", p.MOD, _numbers, 2)
 maximum = _lift("maximum", p.MAXIMUM, arity=2)
 minimum = _lift("minimum", p.MINIMUM, arity=2)
 
-negative = _lift("negative", p.NEGATIVE)
+negative = _lift("negative", lambda x: on_values(p.NEGATIVE, x))
 absolute = abs = _lift("absolute", p.ABSOLUTE, _numbers)
 sign = _lift("sign", lambda x: where(x != x, stop_gradient(x), cast(x > 0, x.dtype) - cast(x < 0, x.dtype)), _numbers)
 square = _lift("square", lambda x: x * x, _numbers)

@@ -30,8 +30,9 @@ def check_range(values: Tensor, count: Size, who: str, fix: str, wrap: bool = Fa
     p.check(valid, values, lambda value: OutOfRangeError(f"{who} {value}, but expected a whole number {span}.\n{fix}"))
 
 
-def check_positive(who: object, name: str, value: Any) -> None:
-    require(hasattr(value, "__index__") and value > 0, who, name, value, "a positive integer")
+def check_count(who: object, name: str, value: Any, least: int = 1) -> None:
+    expected = "a positive integer" if least == 1 else f"an integer of at least {least}"
+    require(hasattr(value, "__index__") and value >= least, who, name, value, expected)
 
 
 def as_indices(indices: TensorLike, who: str) -> Tensor:

@@ -7,6 +7,7 @@ from lamella.core.errors import OutOfRangeError, ShapeError
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.indexing import as_indices, gather, pad
 from lamella.core.ops.loops import scan
+from lamella.core.ops.reductions import widened
 from lamella.core.ops.shapes import transpose
 from lamella.core.tensor import Tensor
 
@@ -42,5 +43,5 @@ def permutohedral_blur(values: TensorLike, neighbors: TensorLike) -> Tensor:
     def blur(v: Tensor, rows: Tensor) -> tuple[Tensor, None]:
         return v + pad(0.5 * (gather(v, rows[0], 0) + gather(v, rows[1], 0)), [(1, 1), (0, 0)]), None
 
-    blurred: Tensor = scan(blur, start, transpose(points + 1, (1, 2, 0)))[0]
+    blurred: Tensor = scan(blur, start, transpose(widened(points) + 1, (1, 2, 0)))[0]
     return blurred

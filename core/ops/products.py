@@ -3,7 +3,7 @@
 from typing import Any
 
 from lamella.core import primitives as p
-from lamella.core.convert import TensorLike, promoted
+from lamella.core.convert import TensorLike, as_tensor, promoted
 from lamella.core.errors import ShapeError, require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.shapes import as_axes, moveaxis, ravel
@@ -18,11 +18,13 @@ def _factors(x1: TensorLike, x2: TensorLike) -> list[Tensor]:
 @deferrable
 def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     """The matrix product over the last two axes. The others broadcast. int8 widens to int32."""
-    a, b = (p.cast(x, "int32") if x.dtype == "int8" else x for x in _factors(x1, x2))
+    a, b = (as_tensor(x, "int32") if x.dtype == "int8" else x for x in _factors(x1, x2))
     if not (a.ndim and b.ndim):
         raise ShapeError(f"matmul got shapes {a.shape} and {b.shape}, but expected no scalar.\nUse `*` to scale.")
     if isinstance(a, SparseTensor) and b.ndim <= 2:
         return sparse_product(a, b)
+    if isinstance(b, SparseTensor) and a.ndim <= 2 and b.ndim <= 2:
+        return sparse_product(b.T, a.T).T  # type: ignore[no-any-return]
     if b.ndim <= 2 or a.ndim == 1:
         return dot(a, b)
     batch = p.broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])

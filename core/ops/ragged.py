@@ -1,7 +1,5 @@
 """Results whose size depends on data: nonzero elements, runs of given lengths, and the windows of a batch."""
 
-from typing import Any
-
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.dims import assume_same, product
@@ -12,9 +10,10 @@ from lamella.core.graph.rewrites import simplify
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import minimum
 from lamella.core.ops.creation import arange
-from lamella.core.ops.indexing import check_positive, gather, pad
-from lamella.core.ops.reductions import cumsum, widened
+from lamella.core.ops.indexing import check_count, gather, pad
+from lamella.core.ops.reductions import argsort, cumsum, widened
 from lamella.core.ops.shapes import stack
+from lamella.core.sparse import SparseTensor
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
@@ -39,6 +38,17 @@ def flatnonzero(x: TensorLike) -> Tensor:
 
 def coordinates(x: Tensor) -> tuple[Tensor, ...]:
     """For each axis, the indices of the nonzero elements."""
+    if isinstance(x, SparseTensor):
+        if x.values.shape == (0,):
+            return (arange(0),) * x.ndim
+        places = x.places(range(x.ndim))
+        order = argsort(places)
+        places = gather(places, order, 0)
+        first = places != pad(places, [(1, 0)], constant_values=-1)[:-1]
+        owners = cumsum(first) - 1  # repeats add up, and may cancel
+        totals = p.ScatterAdd(0, order.shape)(gather(x.values, order, 0), owners)
+        rows = gather(x.indices, gather(order, _positions(first & (gather(totals, owners, 0) != 0)), 0), 0)
+        return tuple(p.cast(rows[:, axis], "int32") for axis in range(x.ndim))
     flat = _positions(p.cast(x, "bool"))
     return tuple(flat // product(x.shape[axis + 1 :]) % size for axis, size in enumerate(x.shape))
 
@@ -81,13 +91,9 @@ def ragged_range(starts: TensorLike, lengths: TensorLike) -> Tensor:
     return first if first.shape[0] == 0 else p.ADD(gather(first, owners, 0), offsets)
 
 
-def check_window(who: object, window: Any) -> None:
-    check_positive(who, "window", window)
-
-
 def _windows(who: str, sizes: TensorLike, window: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each window's sequence, its start and its end."""
-    check_window(who, window)
+    check_count(who, "window", window)
     given = as_tensor(sizes)
     if given.ndim != 1 or given.dtype not in INTEGERS:
         raise ShapeError(f"{who} got {given.dtype} sizes of shape {given.shape}, but expected one integer a sequence.")

@@ -11,6 +11,7 @@ from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import exp, inexact, isfinite, log, sqrt, square, stop_gradient, where
 from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_size, concatenate, expand_dims, ravel, reshape
+from lamella.core.sparse import SparseTensor, summed
 from lamella.core.tensor import Tensor
 
 
@@ -18,14 +19,17 @@ def _reduce(combine: p.Elementwise, x: Tensor, axis: Axes, keepdims: bool, initi
     axes = tuple(sorted(as_axes(axis, x.ndim)))
     if initial is not None and product(x.shape[a] for a in axes) == 0:
         x = p.Broadcast(tuple(1 if a in axes else size for a, size in enumerate(x.shape)))(as_tensor(initial, x.dtype))
-    result = p.Reduce(combine, axes)(x)
+    if combine is p.ADD and isinstance(x, SparseTensor):
+        result = summed(x, x.values, [axis for axis in range(x.ndim) if axis not in axes])
+    else:
+        result = p.Reduce(combine, axes)(x)
     result = result if initial is None else combine(result, as_tensor(initial, x.dtype))
     return expand_dims(result, axes) if keepdims else result
 
 
 def widened(x: Tensor) -> Tensor:
     """Narrow integers and truths as int32, in which they can be added up."""
-    return p.cast(x, "int32") if ITEMSIZE[x.dtype] < 4 else x
+    return as_tensor(x, "int32") if ITEMSIZE[x.dtype] < 4 else x
 
 
 @deferrable

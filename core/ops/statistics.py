@@ -9,7 +9,7 @@ from lamella.core.errors import NonFiniteError, ShapeError, require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops import reductions
 from lamella.core.ops.arithmetic import cast, clip, divide_no_nan, isfinite, maximum, stop_gradient, where
-from lamella.core.ops.indexing import check_positive
+from lamella.core.ops.indexing import check_count
 from lamella.core.ops.scatter import segment_sum
 from lamella.core.ops.shapes import ravel
 from lamella.core.tensor import Tensor
@@ -37,8 +37,8 @@ def average_shifted_histogram(x: TensorLike, num_bins: int, num_shifts: int) -> 
     array([6., 5., 1., 3.], dtype=float32)
     """
     who, values = "average_shifted_histogram", ravel(_exact(x))
-    check_positive(who, "num_bins", num_bins)
-    check_positive(who, "num_shifts", num_shifts)
+    check_count(who, "num_bins", num_bins)
+    check_count(who, "num_shifts", num_shifts)
     require(assume_nonnegative(values.shape[0] - 1), who, "x.shape", values.shape, "at least one value")
     bins, shifts = int(num_bins), int(num_shifts)
     gaps, low = max(shifts - 1, 1), reductions.min(values)

@@ -18,6 +18,7 @@ class Case:
     shapes: tuple = ((3, 5),)
     low: float = -2.0
     kind: str = "float"
+    ragged: bool = False  # the data sets its size, so slices under `vmap` could differ, and are taken one by one
 
     def sample(self, dtype):
         rng = np.random.default_rng(0)
@@ -462,10 +463,15 @@ CASES = {
         lambda boxes, anchor: clockwise(anchor, boxes),
         [(30, 4), (2,)],
     ),
-    "repeat-moving": Case(lambda x: ops.repeat(x, traced(x, [2, 0, 3]), 0), lambda x: x.repeat([2, 0, 3], 0)),
-    "repeat-moving-one": Case(lambda x: ops.repeat(x, traced(x, 2), 1), lambda x: x.repeat(2, 1)),
+    "repeat-moving": Case(
+        lambda x: ops.repeat(x, traced(x, [2, 0, 3]), 0), lambda x: x.repeat([2, 0, 3], 0), ragged=True
+    ),
+    "repeat-moving-one": Case(lambda x: ops.repeat(x, traced(x, 2), 1), lambda x: x.repeat(2, 1), ragged=True),
     "ragged_range": Case(
-        lambda x: ops.ragged_range(x, traced(x, [2, 0, 3])), lambda x: x[[0, 0, 2, 2, 2]] + [0, 1, 0, 1, 2], [(3,)]
+        lambda x: ops.ragged_range(x, traced(x, [2, 0, 3])),
+        lambda x: x[[0, 0, 2, 2, 2]] + [0, 1, 0, 1, 2],
+        [(3,)],
+        ragged=True,
     ),
     **{
         f"map_reduce_sum-{method}": Case(

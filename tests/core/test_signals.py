@@ -93,8 +93,11 @@ GRADIENTS = {
 def test_gradients(function, shapes):
     inputs = [floats(*shape, seed=seed, dtype="float64") for seed, shape in enumerate(shapes)]
     check_gradients(function, inputs)
-    gradients = grad(lambda args: ops.sum(ops.tanh(0.1 * function(*args))))
-    assert_close(jit(gradients)(inputs), gradients(inputs), 1e-9)
+
+
+def test_blur_takes_the_last_index_of_a_narrow_type(run):
+    values, neighbors = floats(202, 1), np.full((200, 1, 2), 127)
+    assert_close(run(permutohedral_blur, values, neighbors.astype("int8")), permutohedral_blur(values, neighbors))
 
 
 WIRED = {

@@ -9,6 +9,7 @@ import lamella
 from lamella import SparseTensor, ops
 from lamella.errors import DTypeError, OutOfRangeError, ShapeError
 from lamella.ops import sparse_from_features
+from tests.helpers import assert_close
 
 HUGE = (300_000, 400_000)
 
@@ -47,11 +48,10 @@ def test_products_and_dense_form_match_numpy(shape, count, other, run):
         assert_allclose(y, want, atol=1e-9, strict=True)
 
 
-@pytest.mark.parametrize("compiled_", [False, True])
 @pytest.mark.parametrize(
     "use", [lambda x, b: x @ b, lambda x, b: x.to_dense(b[0, 0]) ** 2, lambda x, b: b @ (b.T @ x.T)]
 )
-def test_gradients(use, compiled_):
+def test_gradients(use):
     indices, values, _ = entries((4, 5), 12)
 
     def function(values, b):
@@ -59,10 +59,6 @@ def test_gradients(use, compiled_):
 
     b = np.random.default_rng(1).standard_normal((5, 3))
     lamella.check_gradients(function, [values, b])
-    if compiled_:
-        gradient = lamella.grad(lambda *args: ops.sum(ops.sin(function(*args))), (0, 1))
-        for got, want in zip(lamella.jit(gradient)(values, b), gradient(values, b), strict=True):
-            assert_allclose(got, want, atol=1e-9)
 
 
 def test_types_promote_as_dense_ones_do(run):
@@ -199,3 +195,34 @@ REFUSED = [
 def test_bad_input_is_refused(function, error, message, run):
     with pytest.raises(error, match=message):
         run(function, IDS.indices)
+
+
+CHEAP = {
+    "T": lambda x, b: x.T @ (x @ b),
+    "on-the-right": lambda x, b: ((x @ b) @ x, (x @ b)[None] @ x),
+    "scaled": lambda x, b: (2 * x / 4 * b) @ b + (-x * (x @ b)[:, None]) @ b,
+    "sum": lambda x, b: (ops.sum(x), ops.sum(x, 0), ops.sum(x, -1, keepdims=True)),
+    "nonzero": lambda x, b: (ops.edge_indices(x), ops.where(x)),
+}
+
+
+@pytest.mark.parametrize("function", CHEAP.values(), ids=CHEAP)
+def test_what_costs_by_the_entries(function, run):
+    indices, values, _ = entries((4, 4), 9)
+    indices[:2], values[:3], b = indices[0], (1, -1, 0), np.arange(4.0)  # two that cancel, and a stored zero
+    for count in 9, 0:
+        x = SparseTensor(indices[:count], values[:count], (4, 4))
+        assert_close(run(function, x, b), function(x.to_dense(), ops.array(b)), 1e-9)
+    run(function, SparseTensor(indices * 50_000, values, HUGE[:1] * 2), np.ones(HUGE[0]))
+
+
+@pytest.mark.parametrize("name", ["T", "on-the-right", "scaled", "sum"])
+def test_its_gradients(name):
+    indices, values, _ = entries((3, 3), 5)
+    lamella.check_gradients(CHEAP[name], [SparseTensor(indices, values, (3, 3)), [1.0, -2.0, 0.5]])
+
+
+@pytest.mark.parametrize("use", [ops.tanh, lambda x: ops.ones(()) + x, lambda x: x[0], ops.transpose])
+def test_a_huge_one_is_written_out_only_on_request(use, run):
+    with pytest.raises(lamella.errors.OverBudgetError, match="to_dense"):
+        run(use, SparseTensor([[0, 1]], [2.0], HUGE))

@@ -1,5 +1,7 @@
 """`vmap` against a Python loop, and `jacobian` against finite differences."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -28,7 +30,8 @@ def test_every_op_and_its_gradient_map_as_a_loop_does(case):
     expected = lamella.tree.map_structure(
         lambda *ys: np.stack(ys), *(both(*map(ops.array, (x, *others))) for x in stack)
     )
-    assert_close(vmap(both, (0, *[None] * len(others)))(stack, *others), expected, 1e-10)
+    with pytest.warns(errors.EagerWarning, match="size depends on data") if case.ragged else nullcontext():
+        assert_close(vmap(both, (0, *[None] * len(others)))(stack, *others), expected, 1e-10)
 
 
 NESTED = [loops.while_in_scan, loops.scan_in_branch, loops.counted, loops.recomputed, loops.mapped_folds]
