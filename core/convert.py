@@ -13,6 +13,7 @@ from lamella.core.dtypes import (
     COMPLEX,
     FLOATS,
     INTEGERS,
+    NAMES,
     floatx,
     is_float,
     is_inexact,
@@ -31,6 +32,8 @@ TensorLike: TypeAlias = Any
 
 def as_array(x: Any, dtype: str | None = None) -> Array:
     """Plain data as an array of a supported type, not copied if it is one already."""
+    if type(x) is np.ndarray and dtype is None and x.dtype in NAMES:
+        return x
     x = _from_pandas(x) if hasattr(x, "iloc") else x
     array = x if is_array(x) else np.asarray(x)
     if array.dtype == object and all(isinstance(item, Real | np.bool_) for item in array.flat):
@@ -74,7 +77,7 @@ def as_tensor(x: TensorLike, dtype: Any = None) -> Tensor:
         tensor = x
     elif isinstance(x, Operand):
         tensor = x.value  # type: ignore[attr-defined]
-    elif type(x) in (int, float) and dtype in FLOATS and abs(x) < 1e38:  # the commonest case, made quickly
+    elif dtype and type(x) in (int, float) and (abs(x) < 1e38 if dtype in FLOATS else 0 <= x < 128):  # it surely fits
         tensor = Tensor((), dtype, np.array(x, dtype))
     elif isinstance(x, Dim):
         tensor = p.SizeOf(x, dtype or "int32")()
@@ -100,6 +103,13 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
 
     Python numbers, and NumPy's floats, take the type of the tensors beside them when they fit it.
     """
+    match operands:  # the commonest cases, made quickly
+        case (Tensor() as a,):
+            return [a]
+        case (Tensor() as a, Tensor() as b) if a.dtype == b.dtype:
+            return [a, b]
+        case (Tensor() as a, float() | int() as b) if a.dtype in FLOATS:
+            return [a, as_tensor(b, a.dtype)]
     dtype = reduce(promote, [x.dtype for x in operands if isinstance(x, Operand)], "bool")
     if not is_inexact(dtype):
         if dtype not in ("bool", "int32", "int64"):  # whether a size fits this type depends on its value
@@ -116,8 +126,7 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
 
 
 def _fits(x: Any, dtype: str) -> bool:
-    low, high = limits(dtype)
-    return isinstance(x, int) and low <= x <= high
+    return isinstance(x, int) and (0 <= x < 128 or limits(dtype)[0] <= x <= limits(dtype)[1])
 
 
 def floating(*operands: TensorLike) -> list[Tensor]:

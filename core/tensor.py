@@ -97,7 +97,7 @@ class Op:
             return self._by_parts(inputs)
         tracing = current.trace is not None
         if known and not (tracing and self._is_symbolic()):
-            array = self.run(*(x.array for x in inputs))
+            array = self.run(*[x.array for x in inputs])
         elif tracing:
             array = None
             for size in shape:
@@ -112,9 +112,13 @@ class Op:
         return by_parts(self, *inputs)
 
     def run(self, *arrays: Array) -> Array:
-        xp = array_module(current.device)
+        device = current.device
+        for x in arrays:
+            if device != "cpu" or type(x) is not np.ndarray:
+                arrays = tuple(map(to_device, arrays))
+                break
         with np.errstate(all="ignore"):
-            result = self.evaluate(xp, *map(to_device, arrays))
+            result = self.evaluate(array_module(device), *arrays)
         return np.asarray(result) if isinstance(result, np.generic) else result
 
     def sized(self, sizes: Mapping[str, int]) -> Self:

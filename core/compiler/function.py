@@ -31,6 +31,10 @@ MAX_PROGRAMS = 32
 MAX_SHAPES = 1024
 
 
+def never_compiles() -> bool:
+    return os.environ.get("LAMELLA_EAGER", "0") not in ("", "0")
+
+
 @dataclass(eq=False)
 class _Constant:
     """An argument that is not an array. Plain values count by how they are written, and objects by identity."""
@@ -72,7 +76,7 @@ class Function:
     ) -> None:
         self.function, self.batched, self.varying = function, batched, varying
         self.name = getattr(function, "__name__", "function")
-        self.eager = eager or os.environ.get("LAMELLA_EAGER", "0") not in ("", "0")
+        self.eager = eager or never_compiles()
         self._families: dict[tuple[Any, ...], _Family] = {}
         self._programs: dict[Hashable, Program] = {}
         self._fresh: set[Hashable] = set()

@@ -1,6 +1,9 @@
 """Primitives that make indices or follow them."""
 
+import math
+import operator
 from dataclasses import dataclass
+from functools import reduce
 
 from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Shape, Size, assume_nonnegative, symbol
@@ -39,9 +42,11 @@ class SizeOf(Op):
 
 def _along(xp: ArrayModule, shape: tuple[int, ...], indices: Array, axis: int) -> tuple[Array, ...]:
     """The NumPy key that follows `indices` along `axis`."""
-    key = list(xp.ix_(*map(xp.arange, shape)))
-    key[axis] = xp.clip(indices.astype("int64"), 0, shape[axis] - 1)
-    return tuple(key)
+    clamped = xp.minimum(xp.maximum(indices.astype("int64"), 0), shape[axis] - 1)
+    return tuple(
+        clamped if i == axis else xp.arange(size).reshape(size, *[1] * (len(shape) - i - 1))
+        for i, size in enumerate(shape)
+    )
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,14 @@ class Gather(Op):
         return Spec(broadcast_shapes("take_along_axis", others, indices.shape), x.dtype)
 
     def evaluate(self, xp: ArrayModule, x: Array, indices: Array) -> Array:
-        return x[_along(xp, x.shape, indices, self.axis)]
+        if not x.flags.c_contiguous:  # flattening it would copy it all, for what may be a few elements
+            return x[_along(xp, x.shape, indices, self.axis)]
+        # Past the last axis along which the indices vary, whole rows are copied.
+        split = 1 + max(axis for axis, size in enumerate(indices.shape) if size != 1 or axis == self.axis)
+        outer, inner = x.shape[:split], x.shape[split:]
+        key = _along(xp, outer, indices.reshape(indices.shape[:split]), self.axis)
+        terms = [at * math.prod(outer[i + 1 :]) for i, at in enumerate(key) if outer[i] != 1 or i == self.axis]
+        return x.reshape(math.prod(outer), *inner).take(reduce(operator.add, terms), 0)
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor) -> Grads:
         return ScatterAdd(self.axis, x.shape)(dy, indices), None

@@ -2,6 +2,8 @@
 
 import math
 import operator
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -9,11 +11,26 @@ from itertools import chain
 from itertools import product as grid
 from typing import Any
 
+import numpy as np
+
 from lamella.core.device import Array, ArrayModule
-from lamella.core.dims import Shape, assume_nonnegative, product, same, same_shape
+from lamella.core.dims import Shape, assume_nonnegative, same, same_shape
 from lamella.core.errors import ShapeError
+from lamella.core.parallel import LEAST_BLOCKS, share
 from lamella.core.primitives.movement import Pad, Reshape, Slice, Transpose
 from lamella.core.tensor import Grads, Op, Spec, Tensor
+
+PATCH_ELEMENTS, LEAST_PATCHES = 1 << 18, 64
+"""An eager convolution copies out as many windows at a time as stay in cache, and enough to make a matrix."""
+_ONE_BLAS_THREAD = threading.Lock()
+"""The limit is the whole process's: if two threads set it at once, the wrong one could be put back."""
+
+
+def _blocks(shape: tuple[Any, ...], most: int) -> Iterator[tuple[Any, ...]]:
+    """Keys that cut an array into contiguous parts of at most `most` elements."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    step = most // max(math.prod(shape[axis + 1 :]), 1)
+    return grid(*map(range, shape[:axis]), (slice(start, start + step) for start in range(0, shape[axis], step)))
 
 
 class Product(Op):
@@ -116,21 +133,30 @@ class Convolve(Product):
     def evaluate(self, xp: ArrayModule, x: Array, kernel: Array) -> Array:
         x = self._border(x.shape).evaluate(xp, x) if self.before else x
         space = self._space(x.shape, kernel.shape)
-        y, window = xp.zeros((len(x), *space, x.shape[-2], kernel.shape[-1]), x.dtype), kernel.shape[:-3]
+        *window, groups, channels, filters = kernel.shape
+        apart = (*map(operator.mul, x.strides[1:-2] * 2, self.strides + self.dilations), *x.strides[-2:])
+        shape, taps = (len(x), *space), math.prod(window)
+        patches = xp.lib.stride_tricks.as_strided(x, (*shape, *window, groups, channels), (x.strides[0], *apart))
+        y, flat = xp.empty((*shape, groups, filters), x.dtype), kernel.reshape(taps, groups, channels, filters)
 
-        def patch(corner: Shape, apart: tuple[int, ...], steps: tuple[int, ...], shape: Shape) -> Array:
-            return x[(slice(None), *Slice(tuple(map(operator.mul, corner, apart)), steps, shape).key())]
+        def work(block: tuple[Any, ...]) -> None:
+            count = math.prod(y[block].shape[:-2])
+            seen, part = patches[block].reshape(count, *flat.shape[:3]), y[block].reshape(count, groups, filters)
+            if groups == 1:
+                xp.matmul(seen.reshape(count, taps * channels), flat.reshape(taps * channels, filters), out=part[:, 0])
+            else:
+                part[...] = xp.einsum("ntgi,tgio->ngo", seen, flat, optimize=channels > 1)
 
-        if product(window) <= product(space):
-            for tap in grid(*map(range, window)):
-                y += xp.einsum(
-                    "...gi,gio->...go", patch(tap, self.dilations, self.strides, space), kernel[tap], optimize=True
-                )
-            return y
-        flat = kernel.reshape(product(window), *kernel.shape[-3:])  # as for a kernel's gradient: few, large windows
-        for at in grid(*map(range, space)):
-            seen = patch(at, self.strides, self.dilations, window).reshape(len(x), len(flat), *x.shape[-2:])
-            y[(slice(None), *at)] = xp.einsum("rkgi,kgio->rgo", seen, flat, optimize=True)
+        blocks = list(_blocks(shape, max(PATCH_ELEMENTS // max(taps * groups * channels, 1), LEAST_PATCHES)))
+        if xp is np and len(blocks) >= LEAST_BLOCKS and _ONE_BLAS_THREAD.acquire(blocking=False):
+            try:
+                with _libraries().limit(limits=1):  # the threads share the copying too
+                    share(work, blocks)
+            finally:
+                _ONE_BLAS_THREAD.release()
+        else:
+            for block in blocks:
+                work(block)
         return y
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor, kernel: Tensor) -> Grads:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lamella.core import ops
 from lamella.core import primitives as p
+from lamella.core.compiler.jit import compiled_if_large
 from lamella.core.convert import as_tensor
 from lamella.core.dims import static
 from lamella.core.errors import ShapeError, require
@@ -20,11 +21,11 @@ from lamella.layers.preprocessing.adapting import batches, finite, require_data
 
 def count_up_to(keys: Any, x: Tensor) -> Tensor:
     """How many of the sorted `keys` are at most each element, by a binary search."""
-    table, found = as_tensor(keys), ops.zeros(x.shape, "int32")
+    table, last = ops.reshape(keys, (len(keys), *[1] * (x.ndim - 1))), ops.full(x.shape or (1,), -1, "int32")
     for bit in reversed(range(len(keys).bit_length())):
-        trial = ops.minimum(found + 2**bit, len(keys))
-        found = ops.where(x < ops.gather(table, trial - 1, 0), found, trial)
-    return found
+        trial = last + 2**bit
+        last = p.WHERE(x < p.Gather(0)(table, trial), last, trial)  # past the end, it reads the last key
+    return ops.reshape(ops.minimum(last + 1, len(keys)), x.shape)
 
 
 def refuse_when_run(x: Tensor, error: Callable[..., Exception]) -> None:
@@ -162,5 +163,10 @@ class Discretization(Encoding):
         if self.bin_boundaries is None:
             refuse_when_run(x, self._no_bins)
             return self._encode(ops.cast(x, "int32"), self.num_bins, self.dtype)
-        ids = count_up_to(np.array(self.bin_boundaries, self.dtype), x)
-        return self._encode(ids, len(self.bin_boundaries) + 1, self.dtype)
+        return self._encode(
+            self._bins(x, np.array(self.bin_boundaries, self.dtype)), len(self.bin_boundaries) + 1, self.dtype
+        )
+
+    @compiled_if_large
+    def _bins(self, x: Tensor, boundaries: Any) -> Tensor:
+        return count_up_to(boundaries, x)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from lamella.core import ops, random
 from lamella.core import primitives as p
+from lamella.core.compiler.jit import compiled_if_large
 from lamella.core.errors import require
 from lamella.core.ops import image
 from lamella.core.tensor import Tensor
@@ -29,8 +30,12 @@ class ImageLayer(Layer):
 
     def call(self, inputs: Tensor, training: bool = True) -> Any:
         x, restore = image.as_batch(self, inputs, self.data_format)
-        x = ops.cast(x, self.dtype) if self._casts else x
-        return restore(self._augment(self._transform(x)) if training else self._infer(self._transform(x)))
+        return restore(self._on_batch(x, bool(training)))
+
+    @compiled_if_large
+    def _on_batch(self, x: Tensor, training: bool) -> Tensor:
+        x = self._transform(ops.cast(x, self.dtype) if self._casts else x)
+        return self._augment(x) if training else self._infer(x)
 
     def _transform(self, x: Tensor) -> Tensor:
         """What always happens. Then comes `_augment` in training, and `_infer` otherwise."""

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from lamella.core import ops
+from lamella.core.compiler.jit import compiled_if_large
 from lamella.core.dims import static
 from lamella.core.dtypes import epsilon
 from lamella.core.errors import ShapeError, require
@@ -24,7 +25,7 @@ class Rescaling(Layer):
     supports_masking = True
 
     def call(self, inputs: Tensor) -> Any:
-        x, scale, offset = (ops.array(value, self.dtype) for value in (inputs, self.scale, self.offset))
+        x, scale, offset = (ops.convert_to_tensor(value, self.dtype) for value in (inputs, self.scale, self.offset))
         return x * scale + offset
 
 
@@ -97,14 +98,17 @@ class Normalization(Layer):
                 batch = batch[None]
             shape = (None, *batch.shape[1:])
             self.build(shape)
-            axes = tuple(axis for axis in range(len(shape)) if axis not in self._kept(shape))
-            rows = 1 + 2**22 // max(math.prod(batch.shape[1:]), 1)  # an array may be larger than memory
+            kept = list(self._kept(shape))
+            rows = 1 + 2**16 // max(math.prod(batch.shape[1:]), 1)  # it may exceed memory, and a part stays in cache
             for start in range(0, len(batch) if batch.size else 0, rows):
-                x = finite(self, batch[start : start + rows], "float64")
-                added, gap = math.prod(x.shape[axis] for axis in axes), x.mean(axes) - mean
+                part = np.moveaxis(np.asarray(batch[start : start + rows]), kept, range(len(kept)))
+                x = np.array(part, "float64", order="C").reshape(*self._sizes, -1)  # NumPy is quick on the last axis
+                added, middle = x.shape[-1], finite(self, x, "float64").mean(-1)
+                x -= middle[..., None]
+                gap = middle - mean
                 count += added
                 mean = mean + gap * added / count
-                squares = squares + added * (x.var(axes) + gap * gap * (count - added) / count)
+                squares = squares + np.einsum("...n,...n", x, x) + gap * gap * added * (count - added) / count
         require_data(self, count)
         self.adapt_mean.assign(mean)
         self.adapt_variance.assign(squares / count)
@@ -118,7 +122,10 @@ class Normalization(Layer):
             ops.reshape(ops.broadcast_to(ops.array(value, self.dtype), self._sizes), shape)
             for value in (self.mean, self.variance)
         )
-        deviation = ops.maximum(ops.sqrt(variance), epsilon())
+        return self._scaled(x, mean, ops.maximum(ops.sqrt(variance), epsilon()))
+
+    @compiled_if_large
+    def _scaled(self, x: Tensor, mean: Tensor, deviation: Tensor) -> Any:
         return mean + x * deviation if self.invert else (x - mean) / deviation
 
     def get_config(self) -> dict[str, Any]:
