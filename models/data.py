@@ -11,7 +11,7 @@ import numpy as np
 from lamella.core import ops, tree
 from lamella.core.convert import as_array, as_tensor
 from lamella.core.device import Array, contiguous, is_array, to_host
-from lamella.core.dtypes import floatx
+from lamella.core.dtypes import NAMES, floatx
 from lamella.core.errors import DTypeError, NonFiniteInputError, OutOfRangeError, ShapeError, require
 from lamella.core.operand import Concrete
 from lamella.core.sparse import SparseTensor, is_scipy_sparse
@@ -38,10 +38,11 @@ class Data(NamedTuple):
         """
         parts = zip(cls._fields, (x, y, sample_weight), strict=True)
         data = cls(*(_arrays(who, name, part, lazily) for name, part in parts))
-        rows = {name: len(array) for name, array in data.named().items()}
-        if x is None or not rows:
+        counts = set(map(len, tree.flatten(data)))
+        if x is None or not counts:
             raise ValueError(f"{who} got no inputs, but expected `x` to be an array, or a list or dict of them.")
-        if len(counts := set(rows.values())) > 1:
+        if len(counts) > 1:
+            rows = {name: len(array) for name, array in data.named().items()}
             linked = counts <= data.linked_sizes()
             if lazily or not linked:
                 fix = "Put one sample on each row; pass a list only for several inputs or outputs."
@@ -183,9 +184,16 @@ def is_stored(value: Any) -> bool:
     return (isinstance(value, np.memmap) or hasattr(type(value), "read_direct")) and value.nbytes > BLOCK_BYTES
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it is a NumPy array of rows that needs no conversion."""
+    return type(value) is np.ndarray and value.ndim > 0 and value.dtype in NAMES
+
+
 def _arrays(who: str, name: str, value: Any, lazily: bool) -> Any:
-    if isinstance(value, SparseRows):
+    if value is None or isinstance(value, SparseRows):
         return value
+    if is_plain(value):
+        return contiguous(value)
     if isinstance(value, SparseTensor) or is_scipy_sparse(value):  # first, since one format is a dict
         return SparseRows.of(value)
     if isinstance(value, Mapping):
@@ -194,7 +202,7 @@ def _arrays(who: str, name: str, value: Any, lazily: bool) -> Any:
         return (list if isinstance(value, list) else tuple)(
             _arrays(who, f"{name}[{i}]", item, lazily) for i, item in enumerate(value)
         )
-    if value is None or (lazily and is_stored(value)):
+    if lazily and is_stored(value):
         return value
     if not (is_array(value) or hasattr(value, "__array__") or isinstance(value, list | tuple | range | int | float)):
         raise DTypeError(

@@ -150,19 +150,33 @@ def predict(model: Trainer, function: Function, source: Source, callbacks: Callb
         parts.append(function.steps(count, block.taken().x))
         return {"outputs": parts[-1]}
 
-    def join(*stacks: Array) -> Array:
-        rows = [to_host(s).reshape(math.prod(s.shape[:2]), *s.shape[2:]) for s in stacks]
-        if len(shapes := {part.shape[1:] for part in rows}) > 1:
-            raise ShapeError(
-                f"predict got rows of shapes {sorted(shapes)} from the model, but expected one shape, to join them.\n"
-                "Pad the batches alike, or call `predict_on_batch` on each."
-            )
-        return rows[0] if len(rows) == 1 else np.concatenate(rows)
-
     run("predict", source, step, callbacks, progress, lambda: model.stop_predicting)
     progress.finish({})
     callbacks.call("on_predict_end", {})
-    return tree.map_structure(join, *parts)
+    return tree.map_structure(_joined, *parts)
+
+
+def predict_once(function: Function, x: Any, verbose: int) -> Any:
+    """`predict` for one batch that no callback watches. The loop would cost more than a small model does."""
+    progress = Progress(1, verbose) if verbose else None
+    function.recheck(thoroughly=False)
+    structure, stacks = function.flat_steps(1, (x,))
+    if progress:
+        progress.done = 1
+        progress.finish({})
+    return structure.unflatten(map(_joined, stacks))
+
+
+def _joined(*stacks: Array) -> Array:
+    rows = [to_host(s).reshape(math.prod(s.shape[:2]), *s.shape[2:]) for s in stacks]
+    if len(rows) == 1:
+        return rows[0]
+    if len(shapes := {part.shape[1:] for part in rows}) > 1:
+        raise ShapeError(
+            f"predict got rows of shapes {sorted(shapes)} from the model, but expected one shape, to join them.\n"
+            "Pad the batches alike, or call `predict_on_batch` on each."
+        )
+    return np.concatenate(rows)
 
 
 def _is_about_data(error: BaseException | None) -> bool:

@@ -13,10 +13,11 @@ from lamella.core import tree
 from lamella.core.device import Array, to_host
 from lamella.core.errors import ArgumentError, require
 from lamella.models import data as arrays
-from lamella.models.data import Data, is_stored
+from lamella.models.data import Data, is_plain, is_stored
 from lamella.models.py_dataset import PyDataset, fetched
 from lamella.models.sparse_data import SparseRows
 
+BATCH_SIZE = 32
 RUNS = 1024
 """A shuffled block from disk is drawn from this many places, since reading single rows is slow."""
 
@@ -97,7 +98,7 @@ class Rows(Source):
         self.stored, self.sparse = any(map(is_stored, leaves)), data.is_sparse
         self.data = data if self.stored or span is None else data.take(slice(span.start, span.stop))
         self.first, self.rows = (span.start, len(span)) if span else (0, len(leaves[0]))
-        self.size = min(int(size or (math.ceil(self.rows / limit) if limit else 32)), self.rows)
+        self.size = min(int(size or (math.ceil(self.rows / limit) if limit else BATCH_SIZE)), self.rows)
         self.block_rows, self.at, self.loaded = max(self.rows, 1), 0, -1
         if self.stored:
             row_bytes = sum(x.nbytes // len(x) for x in leaves) + 32  # with the indices that shuffle it
@@ -255,6 +256,13 @@ def is_stream(x: Any) -> bool:
     if isinstance(x, PyDataset):
         return True
     return not (hasattr(x, "__array__") or hasattr(x, "shape") or isinstance(x, plain)) and isinstance(x, Iterable)
+
+
+def is_one_batch(x: Any, size: Any) -> bool:
+    """Whether it is arrays, or a list or dict of them, that are ready as they are and need no cutting."""
+    parts = x.values() if type(x) is dict else x if type(x) in (list, tuple) else [x]
+    rows, size = {len(part) if is_plain(part) else 0 for part in parts}, BATCH_SIZE if size is None else size
+    return len(rows) == 1 and type(size) is int and 0 < rows.pop() <= size
 
 
 def source_of(who: str, x: Any, y: Any, sample_weight: Any, size: int | None, limit: int | None) -> Source:

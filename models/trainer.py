@@ -8,10 +8,9 @@ from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
-
 from lamella.core import ops, tree
 from lamella.core.compiler.function import Function
+from lamella.core.compiler.watch import Watch
 from lamella.core.convert import as_tensor
 from lamella.core.device import to_host
 from lamella.core.dtypes import is_float
@@ -20,18 +19,19 @@ from lamella.core.graph.autodiff import GradientTape
 from lamella.core.graph.symbolic import Call, describe, infer
 from lamella.core.ops.indexing import gather
 from lamella.core.sparse import densified
+from lamella.core.state import Edits
 from lamella.core.tensor import Tensor
 from lamella.layers.calling import Statistics, as_tensors
 from lamella.layers.layer import Layer
 from lamella.models import loop
 from lamella.models.callbacks import Callback, CallbackList, History, Logs
-from lamella.models.data import Data, unpack_x_y_sample_weight
+from lamella.models.data import Data, is_plain, unpack_x_y_sample_weight
 from lamella.models.lesson import ModelLesson, by_sample
 from lamella.models.metrics import Metric
 from lamella.models.objectives import CompiledLoss, CompiledMetrics, flat_results
 from lamella.models.outputs import Outputs
 from lamella.models.progress import verbosity
-from lamella.models.sources import Rows, Source, check_stream, is_stream, source_of
+from lamella.models.sources import Rows, Source, check_stream, is_one_batch, is_stream, source_of
 from lamella.optim import optimizer as optimizers
 from lamella.optim.optimizer import check_finite
 
@@ -231,7 +231,7 @@ class Trainer(Layer):
 
     def __getstate__(self) -> dict[str, Any]:
         # The wiring goes first, from its inputs on, so that pickling a deep model needs no deep recursion.
-        return {"_wiring": None} | {name: value for name, value in vars(self).items() if name != "_functions"}
+        return {"_wiring": None} | {k: x for k, x in vars(self).items() if k not in ("_functions", "_last_output")}
 
     # Many steps
 
@@ -259,12 +259,20 @@ class Trainer(Layer):
 
         def weigh(data: Data) -> Data:
             if not outputs:
-                inputs = tree.map_structure(lambda x: describe(as_tensor(x[:rows])), data.x)
-                outputs.extend(tree.flatten(infer(Call(self, (inputs,), {}))))
+                outputs.append(self._first_output(tree.map_structure(lambda x: as_tensor(x[:rows]), data.x)))
             output = outputs[0]
             return data.class_weighted(class_weight, output.shape[-1] if output.ndim > 1 else None, output.ndim)
 
         return weigh
+
+    def _first_output(self, x: Any) -> Any:
+        """As a symbolic tensor. It is traced again only if the model or the shape of a row has changed."""
+        last, shapes = vars(self).setdefault("_last_output", {}), tuple(part.shape[1:] for part in tree.flatten(x))
+        if last.get("shapes") != shapes or last["watch"].changed():
+            output = tree.flatten(infer(Call(self, (tree.map_structure(describe, x),), {})))[0]
+            Edits.traces += 1
+            last.update(shapes=shapes, output=output, watch=Watch(self))
+        return last["output"]
 
     def fit(
         self,
@@ -363,10 +371,13 @@ class Trainer(Layer):
         Args:
             return_std: After training by the Kalman filter, gives `(outputs, their standard deviations)`.
         """
+        function = self._function("predict_with_std" if return_std else "predict")
+        mode = verbosity("predict", verbose)
+        if callbacks is None and steps is None and is_one_batch(x, batch_size):
+            return loop.predict_once(function, x, mode)
         source = self._in_whole_batches(source_of("predict", x, None, None, batch_size, steps))
         hooks = self._callbacks(callbacks, verbose=verbose, epochs=1, steps=source.steps)
-        function = self._function("predict_with_std" if return_std else "predict")
-        return loop.predict(self, function, source, hooks, verbosity("predict", verbose))
+        return loop.predict(self, function, source, hooks, mode)
 
     def train_on_batch(
         self,
@@ -388,8 +399,7 @@ class Trainer(Layer):
         return self._listed(loop.one_step("test_on_batch", self._function("test_once"), data), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        if not (type(x) is np.ndarray and x.ndim and x.dtype.char in "fdil"):
-            x = Data.of("predict_on_batch", x).x
+        x = x if is_plain(x) else Data.of("predict_on_batch", x).x
         structure, stacks = self._function("predict").flat_steps(1, (x,))
         return structure.unflatten([to_host(stack)[0, ...] for stack in stacks])
 
