@@ -139,12 +139,16 @@ def symbolic_inputs(shapes: Any, dtype: str) -> Any:
 
 def masks_of(value: Any) -> Any:
     """The masks of a structure of tensors, or None if it has none."""
+    if isinstance(value, Tensor):
+        return value._keras_mask
     masks = tree.map_structure(lambda x: getattr(x, "_keras_mask", None), value)
     return masks if tree.flatten(masks) else None
 
 
 def with_masks(value: Any, masks: Any) -> Any:
     """The structure with each of `masks`, in order, on its tensor."""
+    if masks is None and isinstance(value, Tensor):
+        return value
     leaves = tree.flatten(value)
     given = optree.tree_leaves(masks, none_is_leaf=True)
     attached = [x if mask is None else with_mask(x, mask) for x, mask in zip(leaves, given, strict=False)]

@@ -20,7 +20,7 @@ from lamella.core.parallel import LEAST_BLOCKS, share
 from lamella.core.primitives.movement import Pad, Reshape, Slice, Transpose
 from lamella.core.tensor import Grads, Op, Spec, Tensor
 
-PATCH_ELEMENTS, LEAST_PATCHES = 1 << 18, 64
+PATCH_ELEMENTS, LEAST_PATCHES = 1 << 18, 16
 """An eager convolution copies out as many windows at a time as stay in cache, and enough to make a matrix."""
 _ONE_BLAS_THREAD = threading.Lock()
 """The limit is the whole process's: if two threads set it at once, the wrong one could be put back."""
