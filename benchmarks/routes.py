@@ -111,7 +111,8 @@ def loops(keras, size):
     endless = (batches[i % steps] for i in range(10**9))
     yield "fit, generator", partial(model.fit, endless, steps_per_epoch=steps, shuffle=False, verbose=0), steps
     yield "fit, PyDataset", partial(model.fit, batches, verbose=0), steps
-    yield "fit, pandas", partial(model.fit, pandas.DataFrame(x), pandas.DataFrame(y), batch, verbose=0), steps
+    other = dense(keras, features, units, metrics=["accuracy"])  # on TensorFlow, targets of a second rank break a model
+    yield "fit, pandas", partial(other.fit, pandas.DataFrame(x), pandas.Series(y), batch, verbose=0), steps
     yield "fit, own train_step", partial(own.fit, x, y, batch, verbose=0), steps
     yield "evaluate", partial(model.evaluate, x, y, batch, verbose=0), steps
     yield "predict, one row", partial(model.predict, x[:1], verbose=0), 1
@@ -198,7 +199,8 @@ def in_process(framework, arguments):
     with tempfile.TemporaryDirectory() as cache:
         settings = {"LAMELLA_CACHE": cache, "KERAS_BACKEND": framework, "TF_CPP_MIN_LOG_LEVEL": "3"}
         command = [sys.executable, __file__, *arguments, "--child", framework]
-        done = subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE, text=True, check=True)
+        done = subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE, text=True, check=False)
+    print(done.stdout + f"{framework} failed after these routes.\n" * bool(done.returncode), file=sys.stderr)
     return dict(map(json.loads, done.stdout.splitlines()))
 
 
