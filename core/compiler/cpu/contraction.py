@@ -42,7 +42,7 @@ def register_tile(columns: int, dtype: str, target: Target) -> tuple[int, int]:
 
     def cost(vectors: int) -> float:
         tall = height(vectors)
-        return (count // vectors * _cycles(tall, vectors) + count % vectors * _cycles(tall, 1)) / tall
+        return (count // vectors * _cycles(tall, vectors) + bool(count % vectors) * _cycles(tall, count % vectors)) / tall
 
     vectors = min((min(count, n) for n in (usual, usual + 1, usual - 1)), key=cost)
     return vectors * lanes, height(vectors)
@@ -121,23 +121,21 @@ class Contraction(Nest):
         with self.checking(self.lanes), self.loops(batch) as point:
             for top, bottom in self.bands():
                 by_row = self.band_of_left(point, top, bottom) if not outer_rows else self.left
-                for left, length in self.blocks(self.columns, self.panel_widths()):
-                    by_column = self.panel_of_right(point, left, length)
+                for left, length, before in self.panels():
+                    by_column = self.panel_of_right(point, left - before, before + length)
                     self.kernel = replace(kernel, body=by_row * by_column)
                     with self.loops(outer_rows) as outer:
                         for row, height in self.row_blocks(top, bottom):
                             if by_column is not self.right and not outer:
                                 self.prefetch(point, left + length, length, row - top, height, bottom - top)
-                            self.tile(point | outer, row, height, left, length)
+                            self.tile(point | outer, row, height, left, length, before)
 
-    def panel_widths(self) -> list[int]:
-        """What is left over is one panel, if its last vector still takes one register."""
+    def panels(self) -> Iterator[tuple[Size, int, int]]:
+        """Each with its start, its length, and how many columns before it complete a vector that would be short."""
         count = self.kernel.axes[self.columns]
-        return (
-            [self.width]
-            if isinstance(count, int) and (count % self.lanes).bit_count() < 2
-            else [self.width, self.lanes]
-        )
+        overlaps = isinstance(count, int) and count > self.lanes
+        for left, length in self.blocks(self.columns, [self.width] if overlaps else [self.width, self.lanes]):
+            yield left, length, max(self.lanes - length, 0) if overlaps else 0
 
     def right_stays_near(self) -> bool:
         """Whether it needs no packing, and all its panels together stay in the first-level cache."""
@@ -207,11 +205,12 @@ class Contraction(Nest):
 
     def prefetch(self, point: Point, left: Size, length: int, done: Size, height: int, rows: Size) -> None:
         """Each tile asks for its share of the next panel, which then arrives during the arithmetic."""
-        if len(self.kernel.reduced) == 1 and stride(self.right, self.columns) == 1:
-            ((axis, depth),) = self.kernel.reduced.items()
-            with self.code.loop(*(self.code.integer("udiv", depth * n, rows) for n in (done, done + height))) as term:
-                for column in range(0, length, self.code.line(self.right.dtype)):
-                    self.code.prefetch(self.right, point | {axis: term, self.columns: left + column})
+        if self.kernel.reduced and stride(self.right, self.columns) == 1:
+            code, (*outer, (axis, depth)) = self.code, self.kernel.reduced.items()
+            share = (code.integer("udiv", depth * n, rows) for n in (done, done + height))
+            with code.loop(*share) as term, self.loops(dict(outer)) as terms:
+                for column in range(0, length, code.line(self.right.dtype)):
+                    code.prefetch(self.right, point | terms | {axis: term, self.columns: left + column})
 
     def pack(self, factor: Scalar, panel: Buffer, corner: Point, length: int, not_finite: str | None = None) -> Scalar:
         """Copies `length` elements along the last axis of `corner`, for each term. Gives the copy's element."""
@@ -224,12 +223,21 @@ class Contraction(Nest):
         copy.emit()
         return packed
 
-    def tile(self, point: Point, top: Size, height: int, left: Size, width: int) -> None:
+    def tile(self, point: Point, top: Size, height: int, left: Size, width: int, before: int) -> None:
         def cells(row: Size) -> list[Cell]:
             return vector_cells(point | {self.rows: row}, self.columns, left, width, self.lanes)
 
-        code, block = self.code, [cell for row in range(height) for cell in cells(top + row)]
-        totals = self.fold(block, 1)
+        def filled(cell: Cell) -> Cell:
+            """A short vector takes several registers. So it reaches back, and the surplus sums are dropped."""
+            start = cell.point[self.columns] + cell.lanes - lanes
+            return Cell(cell.point | {self.columns: start}, {self.columns: range(lanes)})
+
+        code, lanes = self.code, min(before + width, self.lanes)
+        block = [cell for row in range(height) for cell in cells(top + row)]
+        totals = [
+            total if cell.lanes == lanes else code.shuffle(total, None, range(lanes - cell.lanes, lanes))
+            for cell, total in zip(block, self.fold(list(map(filled, block)), 1), strict=True)
+        ]
         if self.unfinished:
             with code.when(self.unfinished):
                 for cell, total in zip(block, totals, strict=True):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lamella.core.compiler.cpu.nest import Nest, Point
 from lamella.core.compiler.cpu.vectors import Accumulator, Cell, Value
-from lamella.core.compiler.kernel import loads, stride
+from lamella.core.compiler.kernel import buffers, loads, stride
 from lamella.core.dims import Size, product
 from lamella.core.dtypes import is_float
 from lamella.core.scalar import Scalar, walk
@@ -73,8 +73,17 @@ class Loops(Nest):
         long = self.likely(product(self.kernel.reduced.values())) > 8
         vectors = (8 if self.kernel.factors else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
         for point in self.others({axis: vectors * self.lanes}):
-            for start, length in self.blocks(axis, [vectors * self.lanes, self.lanes]):
+            for start, length in self.overlapping(axis, vectors) or self.blocks(axis, [vectors * self.lanes, self.lanes]):
                 self.compute(vector_cells(point, axis, start, length, self.lanes))
+
+    def overlapping(self, axis: str, vectors: int) -> Iterator[tuple[Size, int]] | None:
+        """Whole vectors, of which the last reaches back. None unless doing a point twice is harmless."""
+        kernel, lanes, size = self.kernel, self.lanes, self.kernel.axes[axis]
+        in_place = kernel.resume != 0 or set(buffers(kernel.reads)) & set(buffers(kernel.writes))
+        if in_place or vectors > 1 or not (isinstance(size, int) and size > lanes and size % lanes):
+            return None
+        starts = self.blocks(axis, [lanes], extent=size + -size % lanes)
+        return ((self.code.smaller(start, size - lanes), lanes) for start, _ in starts)
 
     def along_two(self, width: int) -> None:
         """For a last axis shorter than a vector: vectors run on from one row into the next."""

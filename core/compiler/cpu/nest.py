@@ -35,7 +35,7 @@ class Nest:
             self.divided = max(counts, key=lambda axis: min(counts[axis], 8 * self.chunks))
 
     def blocks(
-        self, axis: str, steps: Sequence[int], start: Size = 0, stop: Size | None = None
+        self, axis: str, steps: Sequence[int], start: Size = 0, stop: Size | None = None, extent: int = 0
     ) -> Iterator[tuple[Size, int]]:
         """Covers an axis with blocks, and emits the caller's code for each (start, length).
 
@@ -43,7 +43,7 @@ class Nest:
         and otherwise is taken one by one. Of the divided axis, the last chunk takes all the shorter blocks.
         """
         code, shared = self.code, axis == self.divided and stop is None
-        stop = (self.kernel.axes | self.kernel.reduced)[axis] if stop is None else stop
+        stop = extent or (self.kernel.axes | self.kernel.reduced)[axis] if stop is None else stop
         for level, step in enumerate(dict.fromkeys([*steps, 1])):
             left = stop - start
             if isinstance(left, int) and 0 < left < min(steps):
