@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lamella.core.graph.trace import Trace
+    from lamella.core.ledger import Ledger
     from lamella.core.variable import Variable
 
 
@@ -23,6 +24,7 @@ class State(threading.local):
     """Tensors that were assigned to variables, and that reads give as they are, so that gradients reach them."""
     allowance: list[int] | None = None
     """While a model is built from a file: how many more numbers its variables may hold."""
+    ledger: Ledger | None = None
     device = os.environ.get("LAMELLA_DEVICE", "cpu")
 
 

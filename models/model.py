@@ -9,6 +9,7 @@ from typing import Any, Self
 from lamella.core.errors import require, unknown
 from lamella.layers.calling import shapes_of
 from lamella.layers.layer import Layer
+from lamella.models.sources import source_of
 from lamella.models.trainer import Trainer
 from lamella.models.wiring import Wiring
 
@@ -166,6 +167,13 @@ class Model(Trainer):
         from lamella.models.summary import summarize
 
         (print_fn or print)(summarize(self, line_length, expand_nested, show_trainable))
+
+    def profile(self, x: Any, y: Any = None, batch_size: int = 32) -> dict[str, float]:
+        """Each layer's share of the time of a training step on the first rows, greatest first. No weight changes."""
+        from lamella.models.profiling import profile
+
+        self._compiled("profile")
+        return profile(self, next(source_of("profile", x, y, None, batch_size, 1).begin()).taken())
 
     def save(self, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
         """Writes the whole model to a `.keras` file, for `saving.load_model`. It is as safe as `save_weights`."""

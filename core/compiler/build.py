@@ -28,7 +28,7 @@ def build(job: Job, sizes: Sizes, cause: str) -> Executable:
     """The executable is right for all sizes, and tuned for the magnitude of these."""
     target = host()
     magnitudes = tuple(size.bit_length() // 2 for _, size in sizes)
-    key = repr(job), magnitudes, current.device, target, debugging(3)
+    key = repr(job), magnitudes, current.device, target, debugging(3), current.ledger
     with _lock:
         if key not in _built:
             start, fired = time.perf_counter(), Counter[str]()
@@ -42,7 +42,7 @@ def build(job: Job, sizes: Sizes, cause: str) -> Executable:
 
             _built[key] = compiled(job, sizes)
             debug(1, lambda: f"compiled {cause} in {time.perf_counter() - start:.3f} s")
-        if sum(node.array.nbytes for node in job.graph.nodes if is_constant(node)) > KEPT_CONSTANT_BYTES:
+        if current.ledger or sum(x.array.nbytes for x in job.graph.nodes if is_constant(x)) > KEPT_CONSTANT_BYTES:
             return _built.pop(key)
         _built.move_to_end(key)
         while len(_built) > KEPT:

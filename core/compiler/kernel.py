@@ -117,6 +117,7 @@ class Kernel:
         checks: Conditions that must hold at every point.
         resume: Unless this is 0, the fold starts from what its one store already holds.
         support: Sizes, each with a limit. The body is 0 unless each is at least 0 and below its limit.
+        born: That of the tensor which it computes, by which a profile knows whose it is.
     """
 
     axes: Axes
@@ -127,6 +128,7 @@ class Kernel:
     combine: Elementwise = ADD
     resume: Size = 0
     support: Support = field(default_factory=dict)
+    born: int = 0
 
     @property
     def results(self) -> list[Scalar]:

@@ -23,6 +23,7 @@ from lamella.core.compiler.kernel import (
     Statement,
     Support,
     dense_strides,
+    kernels_in,
     load,
     loop_axes,
     moved,
@@ -98,7 +99,8 @@ def _stack(spec: Spec) -> Place:
 
 
 def _zeros(spec: Spec, place: Place) -> Kernel:
-    return _map(spec.shape, place.at, lambda _: constant(0, spec.dtype))
+    axes, index = loop_axes(spec.shape)
+    return Kernel(axes, {place.at(index): constant(0, spec.dtype)})
 
 
 def _running_sums(body: Graph, carried: Mapping[int, Tensor]) -> dict[int, Tensor]:
@@ -112,11 +114,6 @@ def _running_sums(body: Graph, carried: Mapping[int, Tensor]) -> dict[int, Tenso
                     found[position] = term
     terms = Counter(found.values())
     return {position: term for position, term in found.items() if uses[term] == terms[term]}
-
-
-def _map(shape: Shape, target: Reader, source: Reader) -> Kernel:
-    axes, index = loop_axes(shape)
-    return Kernel(axes, {target(index): source(index)})
 
 
 @lru_cache(256)  # expressions share their parts
@@ -166,6 +163,7 @@ class _Lowering:
         self.readers |= dict(zip(graph.inputs, inputs, strict=True))
         stored = stored_values(graph, {position: graph.outputs[position].shape for position in updates})
         for node in graph.nodes:
+            made = len(self.statements)
             if is_constant(node):
                 self.readers[node] = self.constant(node)
             elif isinstance(node.op, Scan):
@@ -174,12 +172,11 @@ class _Lowering:
                 self.readers[node] = self.thin_scatter(node, *node.inputs)
             elif node in stored:
                 self.store(node)
+            for kernel in kernels_in(self.statements[made:]):
+                kernel.born = kernel.born or node.born
         for position, target in targets.items():
             self.copy(graph.outputs[position], target)
-        assignments = [
-            _map(graph.outputs[i].shape, target, self.reader(graph.outputs[i])) for i, target in updates.items()
-        ]
-        staging, commit = in_place(assignments)
+        staging, commit = in_place([self.copying(graph.outputs[i], target) for i, target in updates.items()])
         return merge(self.statements + staging), commit
 
     def constant(self, node: Tensor) -> Reader:
@@ -244,8 +241,12 @@ class _Lowering:
         element = read(p.broadcast_index((*index[:axis], symbol(name), *index[axis + 1 :]), shape))
         return transform([element], follow)[element]
 
+    def copying(self, x: Tensor, target: Reader) -> Kernel:
+        axes, index = loop_axes(x.shape)
+        return Kernel(axes, {target(index): self.element(x, index)}, born=x.born * bool(x.op))
+
     def copy(self, x: Tensor, target: Reader) -> None:
-        self.statements.append(_map(x.shape, target, self.reader(x)))
+        self.statements.append(self.copying(x, target))
 
     def store(self, node: Tensor) -> None:
         """Gives the node a buffer, and adds the statements that fill it."""

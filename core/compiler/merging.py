@@ -69,10 +69,10 @@ def in_place(assignments: list[Kernel]) -> tuple[list[Statement], list[Statement
         else:
             ((target, value),), shape = kernel.stores.items(), tuple(kernel.axes.values())
             held = Place(Buffer(value.dtype, product(shape)), dense_strides(shape)).at(tuple(map(symbol, kernel.axes)))
-            staging.append(Kernel(kernel.axes, {held: value}))
+            staging.append(replace(kernel, stores={held: value}))
             safe[kernel] = Kernel(kernel.axes, {target: held})
     return staging, [
-        Kernel(members[0].axes, {target: value for kernel in members for target, value in safe[kernel].stores.items()})
+        replace(members[0], stores={x: value for kernel in members for x, value in safe[kernel].stores.items()})
         for members in {id(members): members for members in group.values()}.values()
     ]
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from lamella.core import primitives as p
 from lamella.core.dtypes import is_inexact
+from lamella.core.ledger import derived_from
 from lamella.core.tensor import Op, Tensor
 from lamella.core.tree import topological
 
@@ -47,9 +48,10 @@ def backward(
         if is_source(node):
             found[node] = dy
         if node.op and any(x in wanted for x in operands(node)):
-            for x, dx in zip(node.inputs, node.op.gradient(dy, node, *node.inputs), strict=True):
-                if dx is not None and x in wanted and is_inexact(x.dtype):
-                    _accumulate(pending, x, dx() if callable(dx) else dx)
+            with derived_from(node):
+                for x, dx in zip(node.inputs, node.op.gradient(dy, node, *node.inputs), strict=True):
+                    if dx is not None and x in wanted and is_inexact(x.dtype):
+                        _accumulate(pending, x, dx() if callable(dx) else dx)
     return found
 
 

@@ -11,6 +11,7 @@ from lamella.core.dims import product, symbols
 from lamella.core.graph.graph import Graph, is_constant, placeholder
 from lamella.core.graph.splitting import has_complex, rejoined, split
 from lamella.core.graph.trace import Trace
+from lamella.core.ledger import derived_from
 from lamella.core.state import using
 from lamella.core.tensor import Tensor
 from lamella.core.tree import topological
@@ -139,8 +140,9 @@ def _simplified(graph: Graph, fired: Counter[str] | None) -> Graph:
     def visit(root: Tensor) -> Tensor:
         for old in topological([root], lambda x: () if x in new or is_constant(x) else x.inputs):
             if old not in new:
-                new[old] = node = constant(old) if is_constant(old) else apply(old.op, [new[x] for x in old.inputs])
-                new[node] = node
+                with derived_from(old):
+                    node = constant(old) if is_constant(old) else apply(old.op, [new[x] for x in old.inputs])
+                new[old] = new[node] = node
         return new[root]
 
     def constant(node: Tensor) -> Tensor:

@@ -42,7 +42,9 @@ def register_tile(columns: int, dtype: str, target: Target) -> tuple[int, int]:
 
     def cost(vectors: int) -> float:
         tall = height(vectors)
-        return (count // vectors * _cycles(tall, vectors) + bool(count % vectors) * _cycles(tall, count % vectors)) / tall
+        return (
+            count // vectors * _cycles(tall, vectors) + bool(count % vectors) * _cycles(tall, count % vectors)
+        ) / tall
 
     vectors = min((min(count, n) for n in (usual, usual + 1, usual - 1)), key=cost)
     return vectors * lanes, height(vectors)

@@ -19,6 +19,7 @@ from lamella.core.compiler.lowering import lower
 from lamella.core.compiler.memory import Plan, Planner
 from lamella.core.compiler.stages import schedule, stages_in
 from lamella.core.device import Array, allocate
+from lamella.core.state import current
 
 
 def _address(array: Array) -> int:
@@ -99,6 +100,10 @@ class Frame:
         passed = self._in_parallel(steps) if self.executable.parallel else self.executable.run(self.address, 0, steps)
         if self.executable.timed:
             debug(3, lambda: self._timings(steps))
+            for kernel in self.executable.kernels:
+                if ledger := current.ledger:
+                    ledger.ticks[ledger.owner(kernel.born)] += words[self.executable.slots[kernel]]
+                words[self.executable.slots[kernel]] = 0
         return passed, outputs
 
     def _timings(self, steps: int) -> str:
@@ -107,7 +112,6 @@ class Frame:
             lines.append(f"{'tiled' if stage.tile else 'plain'} stage of {stage.chunks}")
             for kernel in stage.kernels:
                 lines.append(f"{self.words[self.executable.slots[kernel]] // steps:>12,}  {kernel}")
-        self._fill(dict.fromkeys(self.executable.kernels, 0))
         return "\n".join(lines)
 
     def _in_parallel(self, steps: int) -> int:

@@ -73,7 +73,9 @@ class Loops(Nest):
         long = self.likely(product(self.kernel.reduced.values())) > 8
         vectors = (8 if self.kernel.factors else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
         for point in self.others({axis: vectors * self.lanes}):
-            for start, length in self.overlapping(axis, vectors) or self.blocks(axis, [vectors * self.lanes, self.lanes]):
+            for start, length in self.overlapping(axis, vectors) or self.blocks(
+                axis, [vectors * self.lanes, self.lanes]
+            ):
                 self.compute(vector_cells(point, axis, start, length, self.lanes))
 
     def overlapping(self, axis: str, vectors: int) -> Iterator[tuple[Size, int]] | None:

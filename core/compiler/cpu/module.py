@@ -21,6 +21,7 @@ from lamella.core.compiler.job import debugging
 from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Statement, buffers, in_buffer
 from lamella.core.compiler.stages import CHUNK, Repeat, Stage, Step
 from lamella.core.dims import BATCH, Dim, Size, substitute, symbol
+from lamella.core.state import current
 
 PLAIN_NESTS = SparseContraction, Contraction, Loops
 
@@ -36,7 +37,7 @@ class Module:
 
     def __init__(self, target: Target, sizes: Mapping[str, int], streamed: set[Buffer]) -> None:
         self.target, self.sizes, self.streamed = target, sizes, streamed
-        self.timed = debugging(3)
+        self.timed = debugging(3) or bool(current.ledger)
         self.slots: dict[Hashable, int] = {"failed": 0, "commit": 1}
         self.workspaces: list[Size] = []
         self._functions: dict[str, str] = {}

@@ -70,4 +70,4 @@ def _split(
     shape = tuple(axes.values())
     copy = Place(Buffer(weight.dtype, product(shape)), dense_strides(shape)).at(tuple(map(symbol, axes)))
     kernel = kernel.changed(lambda x: moved(x, split), axes=outer | {columns: panel})
-    return Kernel(axes, {copy: weight}), replace(kernel, body=left * copy)
+    return Kernel(axes, {copy: weight}, born=kernel.born), replace(kernel, body=left * copy)
