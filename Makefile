@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test test-all lint
+.PHONY: bench demo test test-all lint
 
 demo: .venv/demo
 	$(BIN)/python examples/maxout_digits.py
@@ -12,6 +12,10 @@ test: .venv/test
 
 test-all: .venv/test
 	$(BIN)/python -m pytest -n auto
+
+# For example: make bench JOBS="convnet --width 0.6"
+bench: .venv/bench
+	$(BIN)/python benchmarks/compare.py $(JOBS)
 
 # mypy does not follow setup.cfg's mapping of folders to packages, so it reads an installed copy.
 lint: .venv/lint
@@ -24,6 +28,6 @@ lint: .venv/lint
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-.venv/demo .venv/test .venv/lint: .venv/%: setup.cfg .venv/pyvenv.cfg
+.venv/bench .venv/demo .venv/test .venv/lint: .venv/%: setup.cfg .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
