@@ -110,7 +110,8 @@ class Sequential(Model):
     def get_config(self) -> dict[str, Any]:
         from lamella.models.saving.configs import serialize_keras_object
 
-        if not self._is_wired:
+        by_fields = hasattr(type(self).__init__, "from_fields")
+        if not (self._is_wired or by_fields):
             if self._edited:
                 raise ValueError(
                     f"{self} had layers added or popped after its constructor, so that cannot make it again.\n"
@@ -118,7 +119,8 @@ class Sequential(Model):
                 )
             return super().get_config()
         layers = [x.origin.function for x in self._declared_inputs()] + self._layers
-        return {"name": self.name, "trainable": self.trainable, "layers": serialize_keras_object(layers)}
+        own = {name: getattr(self, name) for name in self._parameters if name not in Sequential._parameters}
+        return own | {"name": self.name, "trainable": self.trainable, "layers": serialize_keras_object(layers)}
 
     def get_build_config(self) -> dict[str, Any] | None:
         return {"input_shape": self.input_shape} if self._declared else super().get_build_config()

@@ -335,11 +335,22 @@ class Stack(Sequential):
         self.add(layers.Dense(units))
 
 
-@pytest.mark.parametrize("make", [lambda: PassingOn(x := Input((4,)), layers.Dense(2)(x)), lambda: Stack(2)])
+class Labelled(Sequential):
+    label: str
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: PassingOn(x := Input((4,)), layers.Dense(2)(x)),
+        lambda: Stack(2),
+        lambda: Labelled("a", layers=[layers.Dense(2)]),
+    ],
+)
 def test_a_subclass_of_a_wired_model_comes_back(make, path):
     expected = (model := make())(ROWS)
     model.save(path)
-    again = load_model(path, {"PassingOn": PassingOn, "Stack": Stack})
+    again = load_model(path, {"PassingOn": PassingOn, "Stack": Stack, "Labelled": Labelled})
     assert type(again) is type(clone_model(model)) is type(model)
     assert_same(again(ROWS), expected)
 
