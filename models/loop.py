@@ -143,7 +143,7 @@ def evaluate(model: Trainer, source: Source, callbacks: CallbackList, verbose: i
 def predict(model: Trainer, function: Function, source: Source, callbacks: CallbackList, verbose: int) -> Any:
     vars(model)["stop_predicting"] = False
     callbacks.call("on_predict_begin", {})
-    progress, parts = Progress(source.steps, verbose), []
+    progress, parts = Progress(source.steps, verbose), list[Any]()
     function.recheck(thoroughly=False)
 
     def step(count: int, block: Block) -> Logs:
@@ -153,7 +153,10 @@ def predict(model: Trainer, function: Function, source: Source, callbacks: Callb
     run("predict", source, step, callbacks, progress, lambda: model.stop_predicting)
     progress.finish({})
     callbacks.call("on_predict_end", {})
-    return tree.map_structure(_joined, *parts)
+    structure = tree.take_apart(parts[0])[1]
+    outputs = list(map(list, zip(*map(structure.flatten_up_to, parts), strict=True)))
+    parts.clear()
+    return structure.unflatten(map(_joined, outputs))
 
 
 def predict_once(function: Function, x: Any, verbose: int) -> Any:
@@ -164,11 +167,12 @@ def predict_once(function: Function, x: Any, verbose: int) -> Any:
     if progress:
         progress.done = 1
         progress.finish({})
-    return structure.unflatten(map(_joined, stacks))
+    return structure.unflatten(_joined([stack]) for stack in stacks)
 
 
-def _joined(*stacks: Array) -> Array:
-    rows = [to_host(s).reshape(math.prod(s.shape[:2]), *s.shape[2:]) for s in stacks]
+def _joined(rows: list[Array]) -> Array:
+    """One array from stacks of batches. It empties the list as it goes, so that the outputs are never held twice."""
+    rows[:] = [to_host(s).reshape(math.prod(s.shape[:2]), *s.shape[2:]) for s in rows]
     if len(rows) == 1:
         return rows[0]
     if len(shapes := {part.shape[1:] for part in rows}) > 1:
@@ -176,7 +180,12 @@ def _joined(*stacks: Array) -> Array:
             f"predict got rows of shapes {sorted(shapes)} from the model, but expected one shape, to join them.\n"
             "Pad the batches alike, or call `predict_on_batch` on each."
         )
-    return np.concatenate(rows)
+    end = sum(map(len, rows))
+    result = np.empty((end, *shapes.pop()), np.result_type(*{part.dtype for part in rows}))
+    while rows:
+        start = end - len(rows[-1])
+        result[start:end], end = rows.pop(), start
+    return result
 
 
 def _is_about_data(error: BaseException | None) -> bool:
