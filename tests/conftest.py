@@ -30,8 +30,9 @@ def seeded_on_device(request):
 
 
 @pytest.fixture(params=["eager", "compiled"])
-def run(request):
+def run(request, monkeypatch):
     """`run(function, *args)`, one operation at a time or compiled."""
+    monkeypatch.setattr("lamella.core.compiler.jit.WORTH_COMPILING", float("inf"))
 
     def run(function, *args, batched=0):
         function = lamella.jit(function, batched) if request.param == "compiled" else function

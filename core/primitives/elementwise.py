@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +14,7 @@ from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Shape, same
 from lamella.core.dtypes import FLOATS, INTEGERS, ITEMSIZE
 from lamella.core.errors import DTypeError, ShapeError
+from lamella.core.parallel import by_rows
 from lamella.core.scalar import Scalar, isnan, select
 from lamella.core.tensor import Grads, Op, Spec, Tensor
 
@@ -63,7 +64,7 @@ class Elementwise(Op):
         return Spec(broadcast_shapes(self.name, *(x.shape for x in inputs)), self.result or dtype)
 
     def evaluate(self, xp: ArrayModule, *arrays: Array) -> Array:
-        return self.function(xp, *arrays) if self.function else getattr(xp, self.name)(*arrays)
+        return by_rows(partial(self.function, xp) if self.function else getattr(xp, self.name), *arrays)
 
     def gradient(self, dy: Tensor, y: Tensor, *inputs: Tensor) -> Grads:
         return self.rule(dy, y, *inputs) if self.rule else [None] * len(inputs)
