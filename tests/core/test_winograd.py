@@ -1,10 +1,14 @@
 """Convolutions with fewer multiplications, against plain ones in float64."""
 
+import random
+
 import numpy as np
 import pytest
 
 import lamella
 from lamella import ops
+from lamella.core.compiler import stages
+from lamella.core.compiler.cpu import winograd
 from lamella.core.compiler.cpu.winograd import Winograd
 from tests.helpers import assert_close, floats
 
@@ -56,3 +60,45 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(taken):
     x[0, 5, 6, 1] = x[1, 12, 12, 0] = x[3, 0, 0, 0] = np.nan
     assert_close(lamella.jit(ops.conv, batched=1)(x, kernel), ops.conv(x, kernel), 1e-4)
     assert taken
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 200))])
+def test_random_convolutions_whether_or_not_it_pays(seed, monkeypatch):
+    pick = random.Random(seed).choice
+    monkeypatch.setattr(winograd, "GAIN", 1000)
+    monkeypatch.setattr(winograd, "LEAST_TILES", pick([1, 5, 24]))
+    monkeypatch.setattr(winograd, "CACHE_BYTES", pick([1, 1 << 18]))
+    monkeypatch.setattr(stages, "CACHE_BYTES", pick([64, 1 << 18]))  # so that small weights count as large
+    monkeypatch.setattr(stages, "GRAIN", 1)
+    monkeypatch.setenv("LAMELLA_THREADS", pick("123"))
+    monkeypatch.setenv("LAMELLA_VECTOR_BITS", pick(["128", "256", "512"]))
+    rank, groups, channels, steps = pick([1, 2, 2, 3]), pick([1, 1, 2]), pick([1, 3, 8, 13, 20]), pick([1, 1, 3])
+    stride, dilation = pick([(1, 1), (1, 1), (2, 1), (1, 2)])
+    space, window = ([pick(sizes) for _ in range(rank)] for sizes in (range(7, 14), [1, 2, 3, 3, 4]))
+    kernel, padding = 0.2 * floats(*window, channels, groups * pick([2, 7, 16, 19])), pick(["same", "valid"])
+
+    def loss(x, kernel):
+        def step(total, factor):
+            return total + ops.sum(ops.tanh(ops.conv(x * factor, kernel, stride, padding, None, dilation)), -1), None
+
+        start = ops.zeros_like(ops.conv(x, kernel, stride, padding, None, dilation)[..., 0])
+        y = step(start, 1)[0] if steps == 1 else ops.scan(step, start, ops.linspace(0.5, 1, steps))[0]
+        return ops.mean(y * y)
+
+    eager = lamella.value_and_grad(loss, (0, 1))
+    fast = lamella.jit(eager, batched=1)
+    for rows in pick([1, 4, 9]), 2, 11:
+        x = floats(rows, *space, groups * channels)
+        assert_close(fast(x, kernel), eager(ops.array(x), ops.array(kernel)), 2e-5)
+
+
+@pytest.mark.parametrize("pooled", [(1, 2), (1,), (0,), (0, 1, 2)])
+@pytest.mark.parametrize("repeated", [(), (0,), (3,)])
+def test_operands_that_are_broadcast(pooled, repeated, compiled, monkeypatch):
+    def loss(x, kernel):
+        return ops.sum(ops.tanh(ops.mean(ops.conv(ops.broadcast_to(x, shape), kernel), pooled)))
+
+    monkeypatch.setattr(winograd, "GAIN", 1000)
+    shape, eager = (3, 8, 9, 4), lamella.value_and_grad(loss, 1)
+    x, kernel = floats(*(1 if axis in repeated else n for axis, n in enumerate(shape))), 0.2 * floats(3, 3, 4, 8)
+    assert_close(lamella.jit(eager)(x, kernel), eager(ops.array(x), ops.array(kernel)))

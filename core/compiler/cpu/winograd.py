@@ -32,6 +32,9 @@ FILTERS: dict[int, tuple[Matrix, Matrix, Matrix]] = {
 }
 """By window, a row for each product: how it mixes the input, a pair of positions, and the taps."""
 
+GAIN = 0.95
+"""It is used if it is likely to take less than this share of the plain time."""
+
 LEAST_TILES = 24
 """Fewer in a band would not pay for fetching the weights."""
 
@@ -67,6 +70,8 @@ class Winograd(Contraction):
         if not super().fits():
             return False
         kernel = self.kernel
+        if any(stride(x, axis) == 0 for x in (self.left, self.right) for axis in kernel.reduced):
+            return False
         self.extents = kernel.axes | kernel.reduced
         self.input, self.other = self.left, self.right
         slides = self.slides = list(self.find_slides())[-2:]
@@ -85,7 +90,7 @@ class Winograd(Contraction):
         plain = self.likely(product(self.extents.values())) / (1 + 0.2 * bool(kernel.support))
         fast = self.likely(product(self.tiles.values())) * 1.1
         mixing = 4 * self.target.lanes(self.input.dtype) * sum(vectors(axes) for axes in self.parts if axes)
-        return all(self.parts) and self.likely(self.points) * (fast + mixing) < 0.95 * plain
+        return all(self.parts) and self.likely(self.points) * (fast + mixing) < GAIN * plain
 
     def find_slides(self) -> Iterator[Slide]:
         for kept, summed in grid(self.kernel.axes, self.kernel.reduced):
@@ -212,11 +217,12 @@ class Winograd(Contraction):
 
     def multiply(self, body: Scalar, resume: Size) -> None:
         terms = {axis: count for axis, count in self.counts(0).items() if axis in self.kernel.reduced}
-        terms |= {axis: count for axis, count in self.counts(1).items() if axis in self.kernel.reduced}
         result = Scalar("reduced", (), body.dtype)
-        self.run(
-            Kernel({"point": self.points} | self.counts(2), {self.products: result}, [], terms, body, resume=resume)
+        # A short band is multiplied whole, since one shape of tile then serves. Its spare rows are never read.
+        axes = (
+            {axis: self.room[axis] for axis in self.parts[2]} if self.forward and self.chunks == 1 else self.counts(2)
         )
+        self.run(Kernel({"point": self.points} | axes, {self.products: result}, [], terms, body, resume=resume))
 
     def unmix(self) -> None:
         """Gives the band's results, and then runs the kernel's epilogue on them."""
