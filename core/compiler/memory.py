@@ -106,5 +106,9 @@ class Planner:
 def _tile_rows(name: str, stage: Stage, spans: Mapping[Buffer, range], sizes: Mapping[str, int]) -> int:
     """The rows in a tile: as many as stay in cache, evened out over a chunk."""
     rows = max(-(-sizes["batch"] // stage.chunks), 1)
-    tiles = min(-(-pack(spans, {**sizes, name: rows})[1] // CACHE_BYTES), rows // stage.least_rows)
+    # What one kernel writes for later stages may also be read by the next.
+    read = set(buffers(x for statement in stage.statements for x in statement.reads))
+    written = [x for x in buffers(x for each in stage.statements for x in each.writes) if x.steps == 1]
+    passed = sum(resolve(x.bytes, {**sizes, "batch": rows}) for x in written if x in read and x.row is not None)
+    tiles = min(-(-(pack(spans, {**sizes, name: rows})[1] + passed) // CACHE_BYTES), rows // stage.least_rows)
     return -(-rows // max(tiles, 1))

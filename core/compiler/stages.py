@@ -81,6 +81,7 @@ PLAIN, TILED, REPEATED = KINDS = range(3)
 """Slots for stages come in rounds of one of each kind."""
 
 Step: TypeAlias = Stage | Repeat
+Conflict: TypeAlias = tuple[Statement, list[tuple[Statement, Buffer]]]
 
 
 def stages_in(steps: Iterable[Step]) -> Iterator[Stage]:
@@ -203,7 +204,8 @@ class _Scheduler:
         # A masked loss, for one, needs a count over the batch. Taken first, it does not cut backward from forward.
         first = earliest(0)
         waits = sorted({first[x] for x in heavy})[1:2]
-        return min([first, *map(earliest, waits)], key=lambda slot_of: len({slot_of[x] for x in heavy}))
+        best = min([first, *map(earliest, waits)], key=lambda slot_of: len({slot_of[x] for x in heavy}))
+        return best | _fills_when_needed(conflicts, best)
 
     def steps(self, statements: list[Statement]) -> list[Step]:
         statements = [part for statement in statements for part in self.split(statement)]
@@ -229,7 +231,7 @@ class _Scheduler:
         return steps
 
 
-def _conflicts(statements: list[Statement]) -> Iterator[tuple[Statement, list[tuple[Statement, Buffer]]]]:
+def _conflicts(statements: list[Statement]) -> Iterator[Conflict]:
     """Each statement with the earlier ones that it must follow, and the buffer that says so."""
     readers: dict[Buffer, list[Statement]] = defaultdict(list)
     writers: dict[Buffer, list[Statement]] = defaultdict(list)
@@ -241,6 +243,18 @@ def _conflicts(statements: list[Statement]) -> Iterator[tuple[Statement, list[tu
             readers[buffer].append(statement)
         for buffer in written:
             writers[buffer].append(statement)
+
+
+def _fills_when_needed(conflicts: list[Conflict], slot_of: Mapping[Statement, int]) -> dict[Statement, int]:
+    """A tiled kernel that reads nothing, as one that clears a border, joins the first stage that needs it."""
+    needs: dict[Statement, list[int]] = defaultdict(list)
+    for statement, earlier in conflicts:
+        for fill, buffer in earlier:
+            if slot_of[fill] % len(KINDS) == TILED and not fill.reads:
+                joins = slot_of[statement] % len(KINDS) == TILED and keeps_to_rows((fill, statement), buffer)
+                before = slot_of[statement] - 1 - (slot_of[statement] - 1 - TILED) % len(KINDS)
+                needs[fill].append(slot_of[statement] if joins else before)
+    return {fill: min(slots) for fill, slots in needs.items()}
 
 
 def _tile(stage: Stage, users: Counter[Buffer]) -> None:
