@@ -17,7 +17,7 @@ from lamella.core.graph.graph import is_constant
 from lamella.core.graph.rewrites import simplify
 from lamella.core.state import current
 
-KEPT, KEPT_CONSTANT_BYTES = 64, 1 << 20
+KEPT, KEPT_CONSTANT_BYTES = 32, 1 << 20
 """How many executables outlive their users, and the most data that each may hold."""
 
 _built: OrderedDict[Hashable, Executable] = OrderedDict()

@@ -249,10 +249,10 @@ def test_code_for_other_machines_compiles_and_calls_nothing(triple, cpu, bits, r
     target = dataclasses.replace(
         host(), triple=triple, cpu=cpu, features="", vector_bits=bits, registers=registers, threads=2
     )
-    text = Module(target, {"batch": 9}, set()).text(*schedule(compiled()[0].lowered, {"batch": 9}, 2))
-    for source in text, threads.pool_module(target):
+    parts = [*Module(target, {"batch": 9}, set()).parts(*schedule(compiled()[0].lowered, {"batch": 9}, 2))]
+    for source in *parts, threads.pool_module(target):
         code = machine.compile_object(source, target)
-        assert b"run" in code
+        assert b"run" in code or source in parts[:-1]
         assert not any(name in code for name in (b"memcpy", b"memset", b"chkstk", b"fmaf", b"rintf", b"__aarch64_"))
 
 

@@ -111,7 +111,7 @@ class Contraction(Nest):
         depth = max(self.likely(most_terms), 1)
 
         # A band of rows stays in cache while every panel passes over it. It is never so short that packing dominates.
-        self.band = max(2 * CACHE_BYTES // (depth * ITEMSIZE[dtype]) // self.height, 80) * self.height
+        self.band = max(2 * CACHE_BYTES // (depth * ITEMSIZE[dtype]) // self.height, 120) * self.height
         batch = {axis: size for axis, size in kernel.axes.items() if axis not in (*self.reusing, self.columns)}
         outer_rows = {axis: kernel.axes[axis] for axis in self.reusing if axis != self.rows}
         if self.right_stays_near():  # then the result is best written in the order of its memory

@@ -26,6 +26,11 @@ def _address(array: Array) -> int:
     return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
 
+def _shown(text: str) -> str:
+    debug(3, lambda: text)
+    return text
+
+
 class Executable:
     def __init__(self, job: Job, sizes: Sizes, target: Target) -> None:
         self.job, self.target = job, target
@@ -38,10 +43,9 @@ class Executable:
         planner = Planner(compute + commit, target.threads if self.parallel else 1)
         streamed = {*self.lowered.inputs[: job.streamed], *self.lowered.outputs}
         module = Module(target, dict(sizes) | planner.tiles(dict(sizes)), streamed)
-        text = module.text(compute, commit)
         debug(2, lambda: f"{len(self.kernels)} kernels in stages of {[stage.chunks for stage in self.stages]} chunks")
-        debug(3, lambda: text)
-        self.slots, self.timed, self.code = module.slots, module.timed, MachineCode(text, target)
+        self.code = MachineCode(map(_shown, module.parts(compute, commit)), target)
+        self.slots, self.timed = module.slots, module.timed
         self.run = self.code.function("run", ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         if self.parallel:
             pool_code(target)

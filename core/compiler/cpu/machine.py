@@ -5,6 +5,8 @@ import hashlib
 import os
 import sys
 import tempfile
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,6 @@ def compile_object(text: str, target: Target) -> bytes:
     # The text is already vectorized and unrolled. It needs only its accumulators in registers.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
     code: bytes = machine.emit_object(module)
     module.close()
@@ -71,9 +72,17 @@ def cached_object(text: str, target: Target) -> bytes:
 class MachineCode:
     """A loaded module. Its functions are valid for as long as it lives."""
 
-    def __init__(self, text: str, target: Target) -> None:
+    def __init__(self, parts: Iterable[str], target: Target) -> None:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(target))
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(cached_object(text, target)))
+        jobs: list[tuple[str, Future[bytes] | None]] = []
+        with ThreadPoolExecutor(1, "lamella-llvm") as background:
+            for text in parts:
+                jobs.append((text, None))
+                with suppress(RuntimeError):  # once the main thread has ended, a pool takes no more work
+                    jobs[-1] = text, background.submit(cached_object, text, target)
+        for text, job in jobs:
+            code = job.result() if job else cached_object(text, target)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:

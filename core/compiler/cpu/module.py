@@ -19,11 +19,14 @@ from lamella.core.compiler.cpu.vectors import Vectors
 from lamella.core.compiler.cpu.winograd import Winograd
 from lamella.core.compiler.job import debugging
 from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Statement, buffers, in_buffer
-from lamella.core.compiler.stages import CHUNK, Repeat, Stage, Step
+from lamella.core.compiler.stages import CHUNK, Repeat, Stage, Step, stages_in
 from lamella.core.dims import BATCH, Dim, Size, substitute, symbol
 from lamella.core.state import current
 
 PLAIN_NESTS = SparseContraction, Contraction, Loops
+
+FIRST_PART = 100_000
+"""Characters of text."""
 
 
 class Module:
@@ -42,10 +45,34 @@ class Module:
         self.workspaces: list[Size] = []
         self._functions: dict[str, str] = {}
         self._kernels: dict[Hashable, tuple[str, list[str]]] = {}
+        self._calls: dict[Kernel, tuple[str, list[str]]] = {}
         self._declarations: set[str] = set()
+        self._sent = self._written = self._waiting = 0
 
-    def text(self, compute: Sequence[Step], commit: Sequence[Step]) -> str:
-        """`run(frame, start, stop)` takes that range of steps. It returns `stop`, or the step whose check failed."""
+    def parts(self, compute: Sequence[Step], commit: Sequence[Step]) -> Iterator[str]:
+        """Texts that grow in size, so that LLVM can work on one while the next is written. The last has `run`.
+
+        `run(frame, start, stop)` takes that range of steps. It returns `stop`, or the step whose check failed.
+        """
+        for stage in stages_in([*compute, *commit]):
+            for kernel in stage.kernels:
+                chunks = stage.chunks if kernel in stage.divided else 1
+                self._calls[kernel] = self._kernel(kernel, self.sizes.get(stage.tile or "", 1), chunks)
+                if self._waiting > max(FIRST_PART, 2 * self._written):
+                    yield self._part()
+        yield self._part(self._run(compute, commit))
+
+    def _part(self, *more: str) -> str:
+        """The functions that are in no part yet."""
+        functions = [
+            f"declare void @{name}{rest.partition(' #0')[0]}" if index < self._sent else f"define void @{name}{rest}"
+            for index, (rest, name) in enumerate(self._functions.items())
+        ]
+        self._sent, self._written, self._waiting = len(functions), self._written + self._waiting, 0
+        attributes = f'nounwind "no-stack-arg-probe" "min-legal-vector-width"="{self.target.vector_bits}"'
+        return "\n".join([*sorted(self._declarations), *functions, *more, f"attributes #0 = {{ {attributes} }}"])
+
+    def _run(self, compute: Sequence[Step], commit: Sequence[Step]) -> str:
         code = Builder()
         with flushing_denormals(code, self.target) as restore, code.loop(symbol("start"), symbol("stop")) as step:
             self._set(code, "step", step)
@@ -58,12 +85,7 @@ class Module:
                 self._steps(code, commit, {"step": step})
         self._declarations |= code.declarations
         body = code.text(self._prologue(code, {"start", "stop"}), "i64 %stop")
-        run = f"define i64 @run(ptr %frame, i64 %start, i64 %stop) #0 {body}"
-        attributes = (
-            f'attributes #0 = {{ nounwind "no-stack-arg-probe" "min-legal-vector-width"="{self.target.vector_bits}" }}'
-        )
-        functions = [f"define internal void @{name}{rest}" for rest, name in self._functions.items()]
-        return "\n".join([*sorted(self._declarations), *functions, run, attributes])
+        return f"define i64 @run(ptr %frame, i64 %start, i64 %stop) #0 {body}"
 
     def _slot(self, code: Builder, key: Hashable) -> str:
         return code.pointer("i64", "%frame", self.slots.setdefault(key, len(self.slots)))
@@ -86,7 +108,9 @@ class Module:
     def _define(self, prefix: str, code: Builder, parameters: str, prologue: str = "") -> str:
         """The name of the function. Identical ones are defined once."""
         self._declarations |= code.declarations
-        return self._functions.setdefault(f"({parameters}) #0 {code.text(prologue)}", f"{prefix}{len(self._functions)}")
+        text = f"({parameters}) #0 {code.text(prologue)}"
+        self._waiting += 0 if text in self._functions else len(text)
+        return self._functions.setdefault(text, f"{prefix}{len(self._functions)}")
 
     def _address(self, code: Builder, buffer: Buffer, values: Mapping[str, Size]) -> str:
         """Where a buffer that all threads share begins, at this step."""
@@ -133,7 +157,7 @@ class Module:
             with code.when(code.compare("eq", CHUNK, 0)):
                 self._statements(code, stage, stage.statements, {})
             for kernel in stage.divided:
-                self._call(code, stage, kernel, {}, stage.chunks)
+                self._call(code, stage, kernel, {})
         return self._define(
             "stage", code, "ptr %frame, i64 %chunk, i64 %thread", self._prologue(code, {"chunk", "thread"})
         )
@@ -144,12 +168,10 @@ class Module:
                 with self._repeating(code, statement, values) as inner:
                     self._statements(code, stage, statement.body, inner)
             else:
-                self._call(code, stage, statement, values, 1)
+                self._call(code, stage, statement, values)
 
-    def _call(self, code: Builder, stage: Stage, kernel: Kernel, values: dict[str, Size], chunks: int) -> None:
-        used = buffers(kernel.reads + kernel.writes)
-        rows = self.sizes.get(stage.tile or "", 1)
-        name, free = self._kernel(kernel, used, rows, chunks)
+    def _call(self, code: Builder, stage: Stage, kernel: Kernel, values: dict[str, Size]) -> None:
+        used, (name, free) = buffers(kernel.reads + kernel.writes), self._calls[kernel]
         own = symbol("thread") * symbol("thread_bytes")
         arguments = [
             f"ptr {self._slot(code, 'failed')}",
@@ -165,8 +187,9 @@ class Module:
             ticks = code.new(f"sub i64 {code.new(code.call('i64', 'llvm.readcyclecounter'))}, {start}")
             code.new(f"atomicrmw add ptr {self._slot(code, kernel)}, i64 {ticks} monotonic")
 
-    def _kernel(self, kernel: Kernel, used: list[Buffer], rows: int, chunks: int) -> tuple[str, list[str]]:
+    def _kernel(self, kernel: Kernel, rows: int, chunks: int) -> tuple[str, list[str]]:
         """The kernel's function, and the symbols that it takes. Kernels that differ only in their buffers share one."""
+        used = buffers(kernel.reads + kernel.writes)
         generic = {buffer: _stand_in(index, buffer.dtype, buffer.density) for index, buffer in enumerate(used)}
         kernel = kernel.changed(lambda x: in_buffer(x, generic[x.data.buffer]) if x.kind == "load" else x)
         key = kernel.identity, rows, chunks

@@ -143,7 +143,7 @@ class Pool:
 @cache
 def pool_code(target: Target) -> tuple[MachineCode, int, Callable[[int, int], None]]:
     """Looked up once, while compiling: a fork during a worker's call to LLVM would leave its lock held."""
-    code = MachineCode(pool_module(target), target)
+    code = MachineCode([pool_module(target)], target)
     return code, code.address("run_chunks"), code.function("work", None, ctypes.c_void_p, ctypes.c_int64)
 
 
