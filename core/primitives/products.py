@@ -4,6 +4,7 @@ import math
 import operator
 import threading
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -22,8 +23,7 @@ from lamella.core.tensor import Grads, Op, Spec, Tensor
 
 PATCH_ELEMENTS, LEAST_PATCHES = 1 << 18, 16
 """An eager convolution copies out as many windows at a time as stay in cache, and enough to make a matrix."""
-_ONE_BLAS_THREAD = threading.Lock()
-"""The limit is the whole process's: if two threads set it at once, the wrong one could be put back."""
+_limiting = threading.Lock()
 
 
 def _blocks(shape: tuple[Any, ...], most: int) -> Iterator[tuple[Any, ...]]:
@@ -147,13 +147,11 @@ class Convolve(Product):
             else:
                 part[...] = xp.einsum("ntgi,tgio->ngo", seen, flat, optimize=channels > 1)
 
-        blocks = list(_blocks(shape, max(PATCH_ELEMENTS // max(taps * groups * channels, 1), LEAST_PATCHES)))
-        if xp is np and len(blocks) >= LEAST_BLOCKS and _ONE_BLAS_THREAD.acquire(blocking=False):
-            try:
-                with _libraries().limit(limits=1):  # the threads share the copying too
-                    share(work, blocks)
-            finally:
-                _ONE_BLAS_THREAD.release()
+        fitting = PATCH_ELEMENTS / max(taps * groups * channels, 1)
+        blocks = list(_blocks(shape, math.ceil(max(fitting, min(LEAST_PATCHES, LEAST_PATCHES * fitting)))))
+        if xp is np and len(blocks) >= LEAST_BLOCKS:
+            with _one_blas_thread():  # the threads share the copying too
+                share(work, blocks)
         else:
             for block in blocks:
                 work(block)
@@ -220,6 +218,16 @@ def _libraries() -> Any:
     return import_module("threadpoolctl").ThreadpoolController()
 
 
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """The limit is the whole process's. Only one thread sets it at a time, or the wrong one could be put back."""
+    with ExitStack() as stack:
+        if _limiting.acquire(blocking=False):
+            stack.callback(_limiting.release)
+            stack.enter_context(_libraries().limit(limits=1))
+        yield
+
+
 class Eigenvectors(Op):
     """Of a symmetric matrix, as columns, by rising eigenvalue. They have no gradient."""
 
@@ -227,5 +235,5 @@ class Eigenvectors(Op):
         return matrix.spec
 
     def evaluate(self, xp: ArrayModule, matrix: Array) -> Array:
-        with _libraries().limit(limits=1):  # BLAS's threads would go on spinning, in the way of compiled code
+        with _one_blas_thread():  # BLAS's threads would go on spinning, in the way of compiled code
             return xp.linalg.eigh(xp.nan_to_num(matrix))[1]

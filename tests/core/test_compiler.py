@@ -179,6 +179,11 @@ def test_functions_are_within_a_few_ulp(name, dtype):
     np.testing.assert_allclose(actual, expected, rtol=(12 if name == "erf" else 4) * limits.eps, atol=limits.tiny)
 
 
+def test_functions_are_exact_at_zero():
+    results = lamella.jit(lambda x: (ops.cos(x), ops.sin(x), 1 / ops.erf(x)))(np.float32(0))
+    assert [x.item() for x in results] == [1, 0, np.inf]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_special_powers(dtype):
     values = np.array([0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, np.inf, -np.inf, np.nan], dtype)

@@ -130,7 +130,7 @@ def _erf(x: Scalar) -> Scalar:
     size = select(abs(x) > end, end, abs(x))
     a, r = _split_exp(size * (_fitted(size, _erf_rate, 0, end, _by_precision(x, 11, 30)) - size), large=False)
     negated = r.apply("fma", a, a - 1)
-    return select(x < 0, negated, -negated)
+    return select(x < 0, negated, select(x > 0, -negated, x))
 
 
 def _sine(x: Scalar, ahead: float = 0.0) -> Scalar:
@@ -142,9 +142,8 @@ def _sine(x: Scalar, ahead: float = 0.0) -> Scalar:
         turns += part - part.apply("rint")
     turns -= turns.apply("rint")
     turns = select(abs(turns) > 0.25, select(turns < 0, turns.like(-0.5), 0.5) - turns, turns)
-    angle = (turns * (2 * math.pi)).cast(x.dtype)
-    series = _polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7)])
-    return (angle * angle * angle).apply("fma", series, angle)
+    angle = turns * (2 * math.pi)
+    return (angle * _polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])).cast(x.dtype)
 
 
 FUNCTIONS: dict[str, Callable[..., Scalar]] = {

@@ -1,8 +1,9 @@
 """Convolutions with fewer multiplications, by Winograd's minimal filters (Lavin and Gray, 2016).
 
 Two neighbouring sums over a window of 3 need 4 products, not 6, of sums and differences of their
-operands; in two dimensions, 16 and not 36. Only halves occur, so this is as accurate as the plain
-sum, and a result still depends on its own window alone. But an infinite operand may give NaN.
+operands; in two dimensions, 16 and not 36. Only halves occur, so rounding errors are as small
+beside the window's inputs as in the plain sum, and a result still depends on its own window alone.
+But an input under a weight of 0 is rounded too, and an infinite one may give NaN.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
