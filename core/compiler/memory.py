@@ -107,8 +107,8 @@ def _tile_rows(name: str, stage: Stage, spans: Mapping[Buffer, range], sizes: Ma
     """The rows in a tile: as many as stay in cache, evened out over a chunk."""
     rows = max(-(-sizes["batch"] // stage.chunks), 1)
     # What one kernel writes for later stages may also be read by the next.
-    read = set(buffers(x for statement in stage.statements for x in statement.reads))
-    written = [x for x in buffers(x for each in stage.statements for x in each.writes) if x.steps == 1]
-    passed = sum(resolve(x.bytes, {**sizes, "batch": rows}) for x in written if x in read and x.row is not None)
+    read = set(buffers(x for statement in stage.statements for x in statement.reads)) - stage.private
+    both = read & set(buffers(x for statement in stage.statements for x in statement.writes))
+    passed = sum(resolve(x.bytes, sizes) for x in both if x.row is not None and x.steps == 1) // stage.chunks
     tiles = min(-(-(pack(spans, {**sizes, name: rows})[1] + passed) // CACHE_BYTES), rows // stage.least_rows)
     return -(-rows // max(tiles, 1))
