@@ -21,8 +21,8 @@ from lamella.core.parallel import LEAST_BLOCKS, share
 from lamella.core.primitives.movement import Pad, Reshape, Slice, Transpose
 from lamella.core.tensor import Grads, Op, Spec, Tensor
 
-PATCH_ELEMENTS, LEAST_PATCHES = 1 << 18, 16
-"""An eager convolution copies out as many windows at a time as stay in cache, and enough to make a matrix."""
+PATCH_ELEMENTS, LEAST_PATCHES, MOST_PATCH_ELEMENTS = 1 << 18, 16, 1 << 22
+"""An eager convolution copies out as many windows at a time as stay in cache and, unless they are huge, a matrix."""
 _limiting = threading.Lock()
 
 
@@ -147,8 +147,8 @@ class Convolve(Product):
             else:
                 part[...] = xp.einsum("ntgi,tgio->ngo", seen, flat, optimize=channels > 1)
 
-        fitting = PATCH_ELEMENTS / max(taps * groups * channels, 1)
-        blocks = list(_blocks(shape, math.ceil(max(fitting, min(LEAST_PATCHES, LEAST_PATCHES * fitting)))))
+        each = max(taps * groups * channels, 1)
+        blocks = list(_blocks(shape, max(PATCH_ELEMENTS // each, min(LEAST_PATCHES, MOST_PATCH_ELEMENTS // each), 1)))
         if xp is np and len(blocks) >= LEAST_BLOCKS:
             with _one_blas_thread():  # the threads share the copying too
                 share(work, blocks)
