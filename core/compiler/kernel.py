@@ -108,6 +108,13 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def lined_strides(shape: Shape, dtype: str) -> Shape:
+    """Like `dense_strides`, but long rows take an odd number of cache lines: they are aligned, and use every set."""
+    line, last = CACHE_LINE // ITEMSIZE[dtype], shape[-1]
+    ragged = isinstance(last, int) and last > line and last % (line // 2)
+    return dense_strides((*shape[:-1], (-(-int(last) // line) | 1) * line if ragged else last))
+
+
 @dataclass(eq=False)
 class Kernel:
     """At each point of `axes`: folds `body` over the `reduced` axes, then stores and checks.

@@ -129,10 +129,13 @@ class _Scheduler:
         """The elements of weights, and of their gradients, that every tile goes through whatever its rows."""
         if isinstance(statement, Loop):
             return self.repeats(statement) * sum(map(self.fetches, statement.body))
-        shared = [x for x in [*(statement.factors or ()), *statement.writes] if stride(x, ROW) == 0]
-        extents = statement.axes | statement.reduced
-        sizes = (product(n for axis, n in extents.items() if stride(x, axis) != 0) for x in shared)
-        return resolve(sum(sizes), self.sizes) * (8 if len(extents) > 5 else 1)  # a convolution also mixes its taps
+        mixing = 8 if len(statement.axes | statement.reduced) > 5 else 1  # a convolution also mixes its taps
+        return mixing * sum(self.shared(statement, x) for x in [*(statement.factors or ()), *statement.writes])
+
+    def shared(self, kernel: Kernel, x: Scalar) -> int:
+        """How many elements a load reaches, if they are the same for all rows; else 0."""
+        extents = (n for axis, n in (kernel.axes | kernel.reduced).items() if stride(x, axis) != 0)
+        return resolve(product(extents), self.sizes) if stride(x, ROW) == 0 else 0
 
     def by_rows(self, statement: Statement) -> bool:
         """Whether the statement can run on a tile of rows, and is better off that way."""
@@ -143,8 +146,7 @@ class _Scheduler:
             others = (kernel for kernel in kernels_in([statement]) if kernel not in sums)
             return not mixes_rows(statement, sums) and all(map(self.by_rows, others))
         # Every tile would read all of a large weight. Dividing its columns reads it once.
-        weights = [x.data.buffer for x in statement.factors or () if stride(x, ROW) == 0]
-        large = any(resolve(buffer.bytes, self.sizes) > CACHE_BYTES for buffer in weights)
+        large = any(self.shared(statement, x) * ITEMSIZE[x.dtype] > CACHE_BYTES for x in statement.factors or ())
         return ROW in statement.independent and not large
 
     def sums_rows(self, statement: Statement) -> bool:

@@ -1,14 +1,14 @@
 """The loop nest for sums of products: matrix products, convolutions and all their gradients.
 
 The result is computed in register tiles of a few rows by a few vectors. One factor is read as
-vectors along the columns, the other as one number for each row. Either is copied into the
-thread's workspace when that makes it contiguous for many tiles.
+vectors along the columns, the other as one number for each row or, in a depthwise convolution, for
+each lane. Either is copied into the thread's workspace when that makes it contiguous for many tiles.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -57,9 +57,13 @@ class Contraction(Nest):
         if not kernel.factors or len(kernel.axes) < 2:
             return False
         *others, self.columns = kernel.axes
-        self.left, self.right = sorted(kernel.factors, key=lambda x: stride(x, self.columns) != 0)
-        self.reusing = [axis for axis in others if stride(self.right, axis) == 0]
-        if stride(self.left, self.columns) != 0 or not self.reusing or self.extent(self.columns) < 2:
+
+        def reusing(factor: Scalar) -> list[str]:
+            return [axis for axis in others if stride(factor, axis) == 0]
+
+        self.left, self.right = sorted(kernel.factors, key=lambda x: (stride(x, self.columns) != 0, len(reusing(x))))
+        self.reusing, self.by_lane = reusing(self.right), stride(self.left, self.columns) != 0
+        if stride(self.left, self.columns) not in (0, 1) or not self.reusing or self.extent(self.columns) < 2:
             return False
         self.width, self.height = register_tile(self.extent(self.columns), self.right.dtype, self.target)
         self.rows = min(reversed(self.reusing), key=self.cost)
@@ -178,13 +182,13 @@ class Contraction(Nest):
     def is_scattered(self, factor: Scalar) -> bool:
         """Whether the terms of one sum lie too far apart to stay in the first-level cache."""
         reach = sum(abs(self.likely(stride(factor, axis) * size)) for axis, size in self.kernel.reduced.items())
-        return reach * ITEMSIZE[factor.dtype] > 2 * FIRST_LEVEL_BYTES
+        return reach * ITEMSIZE[factor.dtype] >= 2 * FIRST_LEVEL_BYTES
 
     def band_of_left(self, point: Point, top: Size, bottom: Size) -> Scalar:
         """The left factor for these rows: a copy with each row's terms side by side, if that pays."""
         left, terms = self.left, self.kernel.reduced
-        wide = self.extent(self.columns) >= 128 * self.chunks
-        if not (wide and self.is_scattered(left)) or any(stride(left, axis) == 1 for axis in terms):
+        wide = self.extent(self.columns) >= 128 * self.chunks and not self.by_lane
+        if not (wide and (self.unfinished or self.is_scattered(left))) or any(stride(left, axis) == 1 for axis in terms):
             return left
         apart = self.most_terms + self.code.line(left.dtype)  # so that rows fall in different cache sets
         self.reserved = [(left.dtype, self.band * apart)]
@@ -248,17 +252,15 @@ class Contraction(Nest):
             if height == 1 or len(walk(self.kernel.results)) <= LIGHT:
                 self.finish(block, totals)
             else:
-                self.finish_by_rows(lambda row: cells(top + row), height, totals)
+                self.finish_by_rows(point | {self.columns: left}, top, height, width, totals)
 
-    def finish_by_rows(self, cells: Callable[[Size], list[Cell]], height: int, totals: list[Value]) -> None:
-        """A long epilogue is emitted for one row, and loops over the tile on the stack."""
-        code, across, kind = self.code, len(totals) // height, Value("", totals[0].dtype, self.lanes).type
+    def finish_by_rows(self, point: Point, top: Size, height: int, width: int, totals: list[Value]) -> None:
+        """A long epilogue loops over the tile on the stack. A row is one wide vector, so its parts overlap in time."""
+        code, across, row = self.code, len(totals) // height, Value("", totals[0].dtype, width)
+        kind = row._replace(lanes=self.lanes).type
         spilled = code.stack(f"[{len(totals)} x {kind}]")
         for index, total in enumerate(totals):
             code.do(f"store {total}, ptr {code.pointer(kind, spilled, index)}")
-        with code.loop(0, height) as row:
-            addresses = [code.pointer(kind, spilled, row * across + index) for index in range(across)]
-            values = [
-                x._replace(name=code.new(f"load {x.type}, ptr {at}")) for x, at in zip(totals, addresses, strict=False)
-            ]
-            self.finish(cells(row), values)
+        with code.loop(0, height) as n:
+            name = code.new(f"load {row.type}, ptr {code.pointer(kind, spilled, n * across)}, align 4")
+            self.finish([Cell(point | {self.rows: top + n}, {self.columns: range(width)})], [row._replace(name=name)])

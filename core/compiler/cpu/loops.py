@@ -36,6 +36,8 @@ class Loops(Nest):
         with self.checking(self.lanes):
             if axis is None:
                 self.along_reduced(None)
+            elif axis in kernel.reduced and kernel.independent and len(self.epilogue) > LIGHT:
+                self.along_both(axis, kernel.independent[-1])
             elif axis in kernel.reduced:
                 self.along_reduced(axis)
             elif isinstance(short, int) and short < self.lanes and not (kernel.body or kernel.scatters):
@@ -72,6 +74,7 @@ class Loops(Nest):
         # A long fold waits on its accumulator, so several run side by side.
         long = self.likely(product(self.kernel.reduced.values())) > 8
         vectors = (8 if self.kernel.factors else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
+        vectors = max(min(vectors, self.likely(self.kernel.axes[axis]) // self.lanes), 1)
         for point in self.others({axis: vectors * self.lanes}):
             for start, length in self.overlapping(axis, vectors) or self.blocks(
                 axis, [vectors * self.lanes, self.lanes]
@@ -135,6 +138,17 @@ class Loops(Nest):
                 self.compute([Cell(point)])
             else:
                 self.finish([Cell(point)], [self.fold_across(point, axis)])
+
+    def along_both(self, axis: str, parallel: str) -> None:
+        """For a long epilogue, which then takes a vector of totals at a time."""
+        code = self.code
+        for point in self.others({parallel: self.lanes}):
+            for start, length in self.blocks(parallel, [self.lanes]):
+                totals = Accumulator(code, self.identity(), length)
+                with code.loop(0, length) as lane:
+                    total = self.fold_across(point | {parallel: start + lane}, axis)
+                    totals.set(code.with_lane(totals.get(), lane, total))
+                self.finish(vector_cells(point, parallel, start, length, self.lanes), [totals.get()])
 
     def fold_across(self, point: Point, axis: str) -> Value:
         """The reduction at one point, in vectors whose lanes are combined at the end."""

@@ -13,7 +13,7 @@ from lamella.core.compiler.kernel import (
     Place,
     Statement,
     buffers,
-    dense_strides,
+    lined_strides,
     moved,
     stride,
 )
@@ -67,7 +67,7 @@ def _split(
     axes = {axis: size for axis, size in (outer | kernel.reduced).items() if stride(weight, axis) != 0} | {
         columns: panel
     }
-    shape = tuple(axes.values())
-    copy = Place(Buffer(weight.dtype, product(shape)), dense_strides(shape)).at(tuple(map(symbol, axes)))
+    size, *strides = lined_strides((1, *axes.values()), weight.dtype)
+    copy = Place(Buffer(weight.dtype, size), tuple(strides)).at(tuple(map(symbol, axes)))
     kernel = kernel.changed(lambda x: moved(x, split), axes=outer | {columns: panel})
     return Kernel(axes, {copy: weight}, born=kernel.born), replace(kernel, body=left * copy)

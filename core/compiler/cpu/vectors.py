@@ -184,12 +184,15 @@ class Vectors(Builder):
 
     def assemble(self, parts: Sequence[Value]) -> Value:
         """A vector from its lanes."""
-        if len(parts) == 1:
-            return parts[0]
         vector = Value("poison", parts[0].dtype, len(parts))
         for lane, part in enumerate(parts):
-            vector = vector._replace(name=self.pure(f"insertelement {vector}, {part}, i32 {lane}"))
+            vector = self.with_lane(vector, lane, part)
         return vector
+
+    def with_lane(self, vector: Value, lane: Size, value: Value) -> Value:
+        if vector.lanes == 1:
+            return value
+        return vector._replace(name=self.pure(f"insertelement {vector}, {value}, i64 {self.size(lane)}"))
 
     def transposed(self, rows: list[Value]) -> list[Value]:
         """The columns of a square block, by swapping ever smaller blocks across the diagonal."""

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 from lamella.core.compiler.cpu.contraction import Contraction
 from lamella.core.compiler.cpu.loops import Loops
 from lamella.core.compiler.cpu.nest import Point
-from lamella.core.compiler.kernel import ROW, Axes, Kernel, Place, dense_strides, moved, size_of, stride, whole_lines
+from lamella.core.compiler.kernel import ROW, Axes, Kernel, Place, dense_strides, lined_strides, moved, size_of, stride, whole_lines
 from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
 from lamella.core.dims import Size, product, symbol
 from lamella.core.dtypes import ITEMSIZE
@@ -68,13 +68,12 @@ class Winograd(Contraction):
     """Goes through the positions in bands: mixes both operands, takes one matrix product for each mix, and unmixes."""
 
     def fits(self) -> bool:
-        if not super().fits():
+        if not super().fits() or self.by_lane:
             return False
         kernel = self.kernel
         if any(stride(x, axis) == 0 for x in (self.left, self.right) for axis in kernel.reduced):
             return False
         self.extents = kernel.axes | kernel.reduced
-        self.input, self.other = self.left, self.right
         slides = self.slides = list(self.find_slides())[-2:]
         axes = [axis for slide in slides for axis in slide[:2]]
         if len(set(axes)) < len(axes) or len({x.positions in kernel.axes for x in slides}) != 1:
@@ -82,20 +81,20 @@ class Winograd(Contraction):
         self.forward, self.points = slides[0].positions in kernel.axes, product(x.window + 1 for x in slides)
         self.tiles = {axis: size for axis, size in self.extents.items() if axis not in axes[1::2]}
         self.tiles |= {x.positions: (self.extents[x.positions] + 1) // 2 for x in slides}
-        self.parts = [self.axes_of(self.input), self.axes_of(self.other), [x for x in kernel.axes if x in self.tiles]]
+        self.parts = [self.axes_of(self.left), self.axes_of(self.right), [x for x in kernel.axes if x in self.tiles]]
 
         def vectors(axes: Sequence[str]) -> int:
             *outer, last = (self.likely(self.tiles[axis]) for axis in axes)
-            return self.likely(product(outer)) * -(-last // self.target.lanes(self.input.dtype))
+            return self.likely(product(outer)) * -(-last // self.target.lanes(self.left.dtype))
 
         plain = self.likely(product(self.extents.values())) / (1 + 0.2 * bool(kernel.support))
         fast = self.likely(product(self.tiles.values())) * 1.1
-        mixing = 4 * self.target.lanes(self.input.dtype) * sum(vectors(axes) for axes in self.parts if axes)
+        mixing = 4 * self.target.lanes(self.left.dtype) * sum(vectors(axes) for axes in self.parts if axes)
         return all(self.parts) and self.likely(self.points) * (fast + mixing) < GAIN * plain
 
     def find_slides(self) -> Iterator[Slide]:
         for kept, summed in grid(self.kernel.axes, self.kernel.reduced):
-            slides = stride(self.input, kept) == stride(self.input, summed) != 0 == stride(self.other, kept)
+            slides = stride(self.left, kept) == stride(self.left, summed) != 0 == stride(self.right, kept)
             sizes = [self.extents[axis] for axis in (kept, summed)]
             if slides and ROW not in (kept, summed) and isinstance(sizes[0], int) and isinstance(sizes[1], int):
                 (window, taps), (length, positions) = sorted(zip(map(int, sizes), (kept, summed), strict=True))
@@ -108,32 +107,31 @@ class Winograd(Contraction):
         return sorted(axes, key=lambda axis: -abs(self.likely(stride(operand, axis))))
 
     def emit(self) -> None:
-        code, dtype, weights = self.code, self.input.dtype, self.parts[1 if self.forward else 2]
+        code, dtype, weights = self.code, self.left.dtype, self.parts[1 if self.forward else 2]
         swept = [axis for axis in self.parts[0] if axis not in weights and (axis in self.kernel.axes) == self.forward]
         self.spans: dict[str, tuple[Size, Size]] = {axis: (0, size) for axis, size in self.tiles.items()}
         if self.chunks > 1:
             self.take_share(swept if self.forward else self.parts[2])
         self.room = self.tiles | self.band_sizes(swept)
-        sizes = [whole_lines(product(self.room[axis] for axis in axes)) + code.line(dtype) for axes in self.parts]
+        layouts = [lined_strides((1, *(self.room[axis] for axis in axes)), dtype) for axes in self.parts]
+        sizes = [whole_lines(size) + code.line(dtype) for size, *_ in layouts]
         results = {axis: self.room.get(axis, size) for axis, size in self.kernel.axes.items()}
         results |= {x.positions: 2 * self.room[x.positions] for x in self.slides if self.forward}
         with code.holding(*((dtype, self.points * size) for size in sizes), (dtype, product(results.values()))) as held:
             inputs, others, self.products = (
-                Place(buffer, (size, *dense_strides(tuple(self.room[axis] for axis in axes)))).at(
-                    tuple(map(symbol, ("point", *axes)))
-                )
-                for buffer, size, axes in zip(held, sizes, self.parts, strict=False)
+                Place(buffer, (size, *layout[1:])).at(tuple(map(symbol, ("point", *axes))))
+                for buffer, size, layout, axes in zip(held, sizes, layouts, self.parts, strict=False)
             )
             self.results = Place(held[-1], dense_strides(tuple(results.values()))).at(tuple(map(symbol, results)))
             if self.forward:
-                self.mix(1, self.other, others)
+                self.mix(1, self.right, others)
             else:
                 with code.when(code.compare("eq", product(self.tiles[axis] for axis in swept), 0)):
                     self.run(Kernel({"point": self.points} | self.counts(2), {self.products: self.products.like(0)}))
             for done in self.sweep(swept):
-                self.mix(0, self.input, inputs)
+                self.mix(0, self.left, inputs)
                 if not self.forward:
-                    self.mix(1, self.other, others)
+                    self.mix(1, self.right, others)
                 self.multiply(inputs * others, 0 if self.forward else done)
                 if self.forward:
                     self.unmix()
@@ -142,7 +140,7 @@ class Winograd(Contraction):
 
     def take_share(self, axes: Sequence[str]) -> None:
         axis = max(axes, key=lambda axis: min(self.likely(self.tiles[axis]), 8 * self.chunks))
-        code, whole, unit = self.code, self.tiles[axis], 1 if self.forward else self.target.lanes(self.input.dtype)
+        code, whole, unit = self.code, self.tiles[axis], 1 if self.forward else self.target.lanes(self.left.dtype)
         blocks = code.integer("udiv", whole + unit - 1, unit)
         start, stop = (code.smaller(self.share(blocks, CHUNK + n) * unit, whole) for n in (0, 1))
         self.spans[axis] = start, self.bounded(stop - start, whole, max(self.likely(whole) // self.chunks, 1))
@@ -158,7 +156,7 @@ class Winograd(Contraction):
         banded = [self.parts[0], self.parts[2 if self.forward else 1]]
         width = sum(self.likely(product(self.tiles[axis] for axis in axes if axis not in swept)) for axes in banded)
         weights = self.likely(product(size for axis, size in self.tiles.items() if axis not in swept))
-        room = CACHE_BYTES // self.likely(self.points * ITEMSIZE[self.input.dtype])
+        room = CACHE_BYTES // self.likely(self.points * ITEMSIZE[self.left.dtype])
         least = LEAST_TILES * (1 if self.forward else 2) * (1 if weights <= room else 4)
         tiles, sizes = max(room // 4 // width, least), {}
         for axis in reversed(swept):
