@@ -130,7 +130,8 @@ def _is_size(value: object) -> bool:
 
 
 def _from_terms(parts: Terms) -> Size:
-    parts = {factors: count for factors, count in parts.items() if count}
+    if 0 in parts.values():
+        parts = {factors: count for factors, count in parts.items() if count}
     return Dim(parts) if any(parts) else parts.get((), 0)
 
 
@@ -152,16 +153,18 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """The size with the given symbols replaced."""
     if not isinstance(size, Dim):
         return size
-    total: Size = 0
+    total: Terms = {}
     for factors, count in size.terms.items():
-        term: Size = count
+        term: Size = 1
         for factor in factors:
             if isinstance(factor, Quotient):
-                term *= substitute(factor.parts[0], values) // substitute(factor.parts[1], values)
+                value = substitute(factor.parts[0], values) // substitute(factor.parts[1], values)
             else:
-                term *= values[factor] if factor in values else symbol(factor)
-        total += term
-    return total
+                value = values[factor] if factor in values else symbol(factor)
+            term = value if isinstance(term, int) and term == 1 else term * value
+        for names, times in terms(term).items():
+            total[names] = total.get(names, 0) + times * count
+    return _from_terms(total)
 
 
 def resolve(size: Size, values: Mapping[str, int]) -> int:

@@ -18,7 +18,7 @@ from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Shape, assume_nonnegative, same, same_shape
 from lamella.core.errors import ShapeError
 from lamella.core.parallel import LEAST_BLOCKS, share
-from lamella.core.primitives.movement import Pad, Reshape, Slice, Transpose
+from lamella.core.primitives.movement import Broadcast, Concatenate, Pad, Reshape, Slice, Transpose
 from lamella.core.tensor import Grads, Op, Spec, Tensor
 
 PATCH_ELEMENTS, LEAST_PATCHES, MOST_PATCH_ELEMENTS = 1 << 18, 16, 1 << 22
@@ -176,12 +176,26 @@ class Convolve(Product):
             missing = (cut % stride + space[axis] + stride - 1) // stride + cut // stride - y.shape[axis + 1]
             after.append(missing if assume_nonnegative(missing) else 0)
             offsets.append(cut % stride)
-        x = Convolve((1,) * rank, gaps, tuple(before), tuple(after))(y, phases)
+        whole = Convolve((1,) * rank, gaps, tuple(before), tuple(after))
+        # With a stride of 2, a window of odd span gives its second phase a first tap of zeros.
+        idle = [n == 2 and reach % 2 == 0 for n, reach in zip(strides, self._reach(kernel.shape[:-3]), strict=True)]
+        x = whole._each_phase(y, phases, strides, idle) if any(idle) and max(strides) == 2 else whole(y, phases)
         rows, *blocks, _, _ = x.shape
         x = Reshape((rows, *blocks, groups, *strides, channels))(x)
         x = Transpose((0, *chain(*((axis + 1, axis + rank + 2) for axis in range(rank))), rank + 1, 2 * rank + 2))(x)
         x = Reshape((rows, *map(operator.mul, blocks, strides), groups, channels))(x)
         return Slice((0, *offsets, 0, 0), (1,) * x.ndim, (rows, *space, groups, channels))(x)
+
+    def _each_phase(self, y: Tensor, phases: Tensor, strides: tuple[int, ...], idle: list[bool]) -> Tensor:
+        """The same as `self(y, phases)`, with one convolution for each phase, which leaves out its `idle` tap."""
+        padded, width, parts = self.padded(y), phases.shape[-1] // math.prod(strides), list[Tensor]()
+        plain = Convolve(self.strides, self.dilations)
+        zeros = Broadcast((*self.infer(y, phases).shape[:-1], width))(Tensor.of(np.zeros((), y.dtype)))
+        for number, phase in enumerate(grid(*map(range, strides))):
+            taps = tuple(slice(int(n and is_idle), None) for n, is_idle in zip(phase, idle, strict=True))
+            kernel = phases[*taps, ..., number * width : (number + 1) * width]
+            parts.append(zeros if 0 in kernel.shape else plain(padded[:, *taps], kernel))
+        return Concatenate(y.ndim - 1)(*parts)
 
     def _by_phase(self, kernel: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         """The mirrored kernel as `(*taps, groups, out, phases * in)`, and the dilations that it still needs."""

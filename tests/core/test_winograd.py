@@ -102,3 +102,19 @@ def test_operands_that_are_broadcast(pooled, repeated, compiled, monkeypatch):
     shape, eager = (3, 8, 9, 4), lamella.value_and_grad(loss, 1)
     x, kernel = floats(*(1 if axis in repeated else n for axis, n in enumerate(shape))), 0.2 * floats(3, 3, 4, 8)
     assert_close(lamella.jit(eager)(x, kernel), eager(ops.array(x), ops.array(kernel)))
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 100))])
+def test_random_depthwise_convolutions(seed, monkeypatch):
+    pick = random.Random(seed).choice
+    monkeypatch.setattr(stages, "GRAIN", 1)
+    monkeypatch.setenv("LAMELLA_THREADS", pick("123"))
+    monkeypatch.setenv("LAMELLA_VECTOR_BITS", pick(["128", "256", "512"]))
+    rank, channels, stride, padding = pick([1, 2]), pick([3, 8, 21, 72]), pick([1, 2]), pick(["same", "valid"])
+    space, window = ([pick(sizes) for _ in range(rank)] for sizes in (range(7, 34), [1, 2, 3, 5]))
+    kernel = 0.2 * floats(*window, channels, pick([1, 1, 2]))
+    eager = lamella.value_and_grad(lambda x, k: ops.mean(ops.tanh(ops.depthwise_conv(x, k, stride, padding))), (0, 1))
+    fast = lamella.jit(eager, batched=1)
+    for rows in 5, 2:
+        x = floats(rows, *space, channels)
+        assert_close(fast(x, kernel), eager(ops.array(x), ops.array(kernel)), 2e-5)

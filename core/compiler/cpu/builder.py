@@ -1,6 +1,5 @@
 """Writes one LLVM function as text: instructions, integer formulas, loops and branches."""
 
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,7 +20,7 @@ class Builder:
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._defined: set[str] = set()
-        self._known: ChainMap[str, str] = ChainMap()
+        self._known: dict[str, str] = {}
         self._count = 0
 
     def do(self, instruction: str) -> None:
@@ -98,9 +97,9 @@ class Builder:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        self._known = self._known.new_child()
+        outer = self._known.copy()
         yield
-        self._known = self._known.parents
+        self._known = outer
 
     @contextmanager
     def loop(self, start: Size, stop: Size, step: Size = 1) -> Iterator[Size]:

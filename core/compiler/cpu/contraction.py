@@ -188,7 +188,9 @@ class Contraction(Nest):
         """The left factor for these rows: a copy with each row's terms side by side, if that pays."""
         left, terms = self.left, self.kernel.reduced
         wide = self.extent(self.columns) >= 128 * self.chunks and not self.by_lane
-        if not (wide and (self.unfinished or self.is_scattered(left))) or any(stride(left, axis) == 1 for axis in terms):
+        if not (wide and (self.unfinished or self.is_scattered(left))) or any(
+            stride(left, axis) == 1 for axis in terms
+        ):
             return left
         apart = self.most_terms + self.code.line(left.dtype)  # so that rows fall in different cache sets
         self.reserved = [(left.dtype, self.band * apart)]

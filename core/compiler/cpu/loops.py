@@ -21,9 +21,6 @@ def vector_cells(point: Point, axis: str, start: Size, length: int, lanes: int) 
 
 
 class Loops(Nest):
-    def fits(self) -> bool:
-        return True
-
     def emit(self) -> None:
         kernel = self.kernel = self.kernel.with_precise_sum(self.sizes)
         self.body = walk([kernel.body]) if kernel.body else []

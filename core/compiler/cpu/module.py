@@ -12,6 +12,7 @@ from lamella.core.compiler.cpu.builder import Builder
 from lamella.core.compiler.cpu.contraction import Contraction
 from lamella.core.compiler.cpu.functions import expand
 from lamella.core.compiler.cpu.loops import Loops
+from lamella.core.compiler.cpu.nest import first_that_fits
 from lamella.core.compiler.cpu.sparse import SparseContraction
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.threads import flushing_denormals
@@ -25,7 +26,7 @@ from lamella.core.state import current
 
 PLAIN_NESTS = SparseContraction, Contraction, Loops
 
-FIRST_PART = 100_000
+FIRST_PART = 50_000
 """Characters of text."""
 
 
@@ -105,10 +106,10 @@ class Module:
             if name not in parameters
         )
 
-    def _define(self, prefix: str, code: Builder, parameters: str, prologue: str = "") -> str:
-        """The name of the function. Identical ones are defined once."""
+    def _define(self, prefix: str, code: Builder, parameters: str, prologue: str = "", hot: bool = True) -> str:
+        """The name of the function. Identical ones are defined once, and only `hot` ones are optimized."""
         self._declarations |= code.declarations
-        text = f"({parameters}) #0 {code.text(prologue)}"
+        text = f"({parameters}) #0 {'' if hot else 'noinline optnone'} {code.text(prologue)}"
         self._waiting += 0 if text in self._functions else len(text)
         return self._functions.setdefault(text, f"{prefix}{len(self._functions)}")
 
@@ -158,9 +159,8 @@ class Module:
                 self._statements(code, stage, stage.statements, {})
             for kernel in stage.divided:
                 self._call(code, stage, kernel, {})
-        return self._define(
-            "stage", code, "ptr %frame, i64 %chunk, i64 %thread", self._prologue(code, {"chunk", "thread"})
-        )
+        prologue, loops = self._prologue(code, {"chunk", "thread"}), any(isinstance(x, Loop) for x in stage.statements)
+        return self._define("stage", code, "ptr %frame, i64 %chunk, i64 %thread", prologue, hot=loops)
 
     def _statements(self, code: Builder, stage: Stage, statements: list[Statement], values: dict[str, Size]) -> None:
         for statement in statements:
@@ -197,9 +197,9 @@ class Module:
             pointers = {buffer: f"%buffer{index}" for index, buffer in enumerate(generic.values())}
             code = Vectors(dict(pointers), set(buffers(kernel.writes)))
             kernel, rest = kernel.changed(expand), (self.target, {**self.sizes, "count": rows, "tile": rows}, chunks)
-            merged = kernel.with_axes_merged()  # this may join a window with the channels
-            nests = [Winograd(code, kernel, *rest), *(kind(code, merged, *rest) for kind in PLAIN_NESTS)]
-            next(nest for nest in nests if nest.fits()).emit()
+            # Merging axes may join a window with the channels, so it comes second.
+            nest = Winograd(code, kernel, *rest)
+            (nest if nest.fits() else first_that_fits(PLAIN_NESTS, code, kernel.with_axes_merged(), *rest)).emit()
             self.workspaces += code.workspaces
             parameters = ["ptr %failed", *(f"ptr noalias {name}" for name in ("%workspace", *pointers.values()))]
             parameters += [f"i64 %{name}" for name in code.free]

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import cast
+from typing import Any, cast
 
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.vectors import Accumulator, Cell, Value, Vectors
@@ -24,6 +24,12 @@ class Nest:
         self.divided: str | None = None
         self.passed: dict[int, Accumulator] = {}
         self.failed = "%failed"
+
+    def fits(self) -> bool:
+        return True
+
+    def emit(self) -> None:
+        raise NotImplementedError
 
     def likely(self, size: Size) -> int:
         return resolve(size, self.sizes)
@@ -159,3 +165,7 @@ class Nest:
             holds = self._all(code.apply("lt", "bool", passed.get(), Value("0", "int32")))
             with code.when(code.pure(f"xor {holds}, true")):
                 code.do(f"store atomic i64 1, ptr {self.failed} monotonic, align 8")
+
+
+def first_that_fits(kinds: Sequence[type[Nest]], *arguments: Any) -> Nest:
+    return next(nest for kind in kinds if (nest := kind(*arguments)).fits())

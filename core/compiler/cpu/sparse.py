@@ -27,7 +27,13 @@ class SparseContraction(Contraction):
     def fits(self) -> bool:
         """Only for a large matrix product, and a factor that was made by masking."""
         kernel = self.kernel
-        if not super().fits() or self.by_lane or len(kernel.axes) != 2 or len(kernel.reduced) != 1 or kernel.resume != 0:
+        if (
+            not super().fits()
+            or self.by_lane
+            or len(kernel.axes) != 2
+            or len(kernel.reduced) != 1
+            or kernel.resume != 0
+        ):
             return False
         self.sparse, self.dense = sorted((self.left, self.right), key=lambda x: x.data.buffer.density)
         self.lines, self.across = sorted(kernel.axes, key=lambda axis: stride(self.sparse, axis) == 0)

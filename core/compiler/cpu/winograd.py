@@ -13,8 +13,19 @@ from typing import NamedTuple, TypeAlias
 
 from lamella.core.compiler.cpu.contraction import Contraction
 from lamella.core.compiler.cpu.loops import Loops
-from lamella.core.compiler.cpu.nest import Point
-from lamella.core.compiler.kernel import ROW, Axes, Kernel, Place, dense_strides, lined_strides, moved, size_of, stride, whole_lines
+from lamella.core.compiler.cpu.nest import Point, first_that_fits
+from lamella.core.compiler.kernel import (
+    ROW,
+    Axes,
+    Kernel,
+    Place,
+    dense_strides,
+    lined_strides,
+    moved,
+    size_of,
+    stride,
+    whole_lines,
+)
 from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
 from lamella.core.dims import Size, product, symbol
 from lamella.core.dtypes import ITEMSIZE
@@ -48,6 +59,10 @@ class Slide(NamedTuple):
     window: int
 
 
+def _times(x: Scalar, factor: float) -> Scalar:
+    return x if factor == 1 else x * factor
+
+
 def _mixed(block: Block, matrices: Sequence[Matrix]) -> Block:
     """The block, multiplied by one matrix along each of its axes."""
     for axis, matrix in enumerate(matrices):
@@ -56,10 +71,10 @@ def _mixed(block: Block, matrices: Sequence[Matrix]) -> Block:
             for row, factors in enumerate(matrix):
                 scale = max(map(abs, factors))
                 terms = sorted(((factor, n) for n, factor in enumerate(factors) if factor), reverse=True)
-                total, *rest = (block[*index[:axis], n, *index[axis + 1 :]] * abs(f / scale) for f, n in terms)
+                total, *rest = (_times(block[*index[:axis], n, *index[axis + 1 :]], abs(f / scale)) for f, n in terms)
                 for (factor, _), term in zip(terms[1:], rest, strict=True):
                     total = total + term if factor > 0 else total - term
-                mixed[*index[:axis], row, *index[axis + 1 :]] = total * scale
+                mixed[*index[:axis], row, *index[axis + 1 :]] = _times(total, scale)
         block = mixed
     return block
 
@@ -241,5 +256,4 @@ class Winograd(Contraction):
         single = {axis: 0 for axis, size in (kernel.axes | kernel.reduced).items() if size == 1}
         tables = ({axis: size for axis, size in axes.items() if size != 1} for axes in (kernel.axes, kernel.reduced))
         kernel = kernel.changed(lambda x: moved(x, single), **dict(zip(("axes", "reduced"), tables, strict=True)))
-        arguments = self.code, kernel.with_axes_merged(), self.target, self.sizes, 1
-        next(nest for kind in (Contraction, Loops) if (nest := kind(*arguments)).fits()).emit()
+        first_that_fits((Contraction, Loops), self.code, kernel.with_axes_merged(), self.target, self.sizes, 1).emit()
