@@ -56,7 +56,7 @@ def lower(
     count = len(graph.outputs) - len(updated)
     inputs = [_external(x.spec) for x in graph.inputs]
     outputs = [_external(x.spec) for x in graph.outputs[:count]]
-    lowering = _Lowering(itertools.count(), {}, _thin_scatters(graph, sizes) if sizes else set())
+    lowering = _Lowering(itertools.count(), {}, _thin_scatters(graph, sizes) if sizes is not None else set())
     targets = {position: place.at for position, place in enumerate(outputs)}
     updates = {count + position: inputs[index].at for position, index in enumerate(updated)}
     compute, commit = lowering.graph(graph, [place.at for place in inputs], targets, updates)

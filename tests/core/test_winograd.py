@@ -23,6 +23,8 @@ CASES = {  # the input, the kernel, the padding, and the threads
     "groups": ((4, 17, 12, 96), (3, 3, 48, 96), "valid", 2),
     "windows of 2": ((4, 16, 17, 80), (2, 2, 80, 80), "valid", 1),
     "one axis": ((4, 101, 128), (3, 128, 128), "valid", 2),
+    "windows of 5": ((4, 17, 14, 32), (5, 5, 32, 48), "same", 2),
+    "a long window": ((4, 101, 128), (7, 128, 128), "valid", 2),
     "three axes": ((2, 5, 8, 9, 32), (3, 3, 3, 32, 48), "same", 2),
 }
 
@@ -74,7 +76,7 @@ def test_random_convolutions_whether_or_not_it_pays(seed, monkeypatch):
     monkeypatch.setenv("LAMELLA_VECTOR_BITS", pick(["128", "256", "512"]))
     rank, groups, channels, steps = pick([1, 2, 2, 3]), pick([1, 1, 2]), pick([1, 3, 8, 13, 20]), pick([1, 1, 3])
     stride, dilation = pick([(1, 1), (1, 1), (2, 1), (1, 2)])
-    space, window = ([pick(sizes) for _ in range(rank)] for sizes in (range(7, 14), [1, 2, 3, 3, 4]))
+    space, window = ([pick(sizes) for _ in range(rank)] for sizes in (range(9, 16), [1, 2, 3, 3, 4, 5]))
     kernel, padding = 0.2 * floats(*window, channels, groups * pick([2, 7, 16, 19])), pick(["same", "valid"])
 
     def loss(x, kernel):

@@ -188,9 +188,8 @@ class Contraction(Nest):
         """The left factor for these rows: a copy with each row's terms side by side, if that pays."""
         left, terms = self.left, self.kernel.reduced
         wide = self.extent(self.columns) >= 128 * self.chunks and not self.by_lane
-        if not (wide and (self.unfinished or self.is_scattered(left))) or any(
-            stride(left, axis) == 1 for axis in terms
-        ):
+        in_order = any(stride(left, axis) == 1 for axis in terms)
+        if in_order or not (wide and (self.unfinished or self.is_scattered(left))):
             return left
         apart = self.most_terms + self.code.line(left.dtype)  # so that rows fall in different cache sets
         self.reserved = [(left.dtype, self.band * apart)]
@@ -215,6 +214,8 @@ class Contraction(Nest):
         """Each tile asks for its share of the next panel, which then arrives during the arithmetic."""
         if self.kernel.reduced and stride(self.right, self.columns) == 1:
             code, (*outer, (axis, depth)) = self.code, self.kernel.reduced.items()
+            if self.likely(depth) * math.gcd(self.likely(stride(self.right, axis)), CACHE_BYTES) > CACHE_BYTES:
+                return  # its lines fall in so few sets of the cache that they would push each other out
             share = (code.integer("udiv", depth * n, rows) for n in (done, done + height))
             with code.loop(*share) as term, self.loops(dict(outer)) as terms:
                 for column in range(0, length, code.line(self.right.dtype)):

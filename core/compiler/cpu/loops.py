@@ -70,13 +70,19 @@ class Loops(Nest):
     def along_parallel(self, axis: str) -> None:
         # A long fold waits on its accumulator, so several run side by side.
         long = self.likely(product(self.kernel.reduced.values())) > 8
-        vectors = (8 if self.kernel.factors else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
+        vectors = (8 if len(self.body) <= 3 else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
         vectors = max(min(vectors, self.likely(self.kernel.axes[axis]) // self.lanes), 1)
-        for point in self.others({axis: vectors * self.lanes}):
-            for start, length in self.overlapping(axis, vectors) or self.blocks(
-                axis, [vectors * self.lanes, self.lanes]
-            ):
-                self.compute(vector_cells(point, axis, start, length, self.lanes))
+        lanes = self.lanes * self.interleaved(axis)
+        for point in self.others({axis: vectors * lanes}):
+            for start, length in self.overlapping(axis, vectors) or self.blocks(axis, [vectors * lanes, lanes]):
+                self.compute(vector_cells(point, axis, start, length, lanes))
+
+    def interleaved(self, axis: str) -> int:
+        """A long formula waits on its own steps, unless it works on several registers at once."""
+        size, points = self.kernel.axes[axis], self.likely(product(self.kernel.axes.values()))
+        if self.kernel.body or len(self.epilogue) < 3 * LIGHT or points < 512 or not isinstance(size, int):
+            return 1
+        return next((count for count in (2, 3) if size % (count * self.lanes) == 0), 1)
 
     def overlapping(self, axis: str, vectors: int) -> Iterator[tuple[Size, int]] | None:
         """Whole vectors, of which the last reaches back. None unless doing a point twice is harmless."""

@@ -6,8 +6,10 @@ beside the window's inputs as in the plain sum, and a result still depends on it
 But an input under a weight of 0 is rounded too, and an infinite one may give NaN.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product as grid
 from typing import NamedTuple, TypeAlias
 
@@ -44,6 +46,9 @@ FILTERS: dict[int, tuple[Matrix, Matrix, Matrix]] = {
 }
 """By window, a row for each product: how it mixes the input, a pair of positions, and the taps."""
 
+MOST_PRODUCTS = 50
+"""For one tile. With more, the mixes are slow to compile and do not fit in registers."""
+
 GAIN = 0.95
 """It is used if it is likely to take less than this share of the plain time."""
 
@@ -57,6 +62,23 @@ class Slide(NamedTuple):
     positions: str
     taps: str
     window: int
+
+    @property
+    def products(self) -> int:
+        return len(_filter(self.window)[0])
+
+
+@cache
+def _filter(window: int) -> Sequence[Matrix]:
+    """A long window is cut in two, since its own minimal filter would round far worse."""
+    if window in FILTERS:
+        return FILTERS[window]
+    last = 2 if window == 4 else 3
+    first = window - last
+    return [
+        [[*row, *[0] * last * moves] for row in head] + [[*[0] * first * moves, *row] for row in tail]
+        for head, tail, moves in zip(_filter(first), _filter(last), (True, False, True), strict=True)
+    ]
 
 
 def _times(x: Scalar, factor: float) -> Scalar:
@@ -93,7 +115,7 @@ class Winograd(Contraction):
         axes = [axis for slide in slides for axis in slide[:2]]
         if len(set(axes)) < len(axes) or len({x.positions in kernel.axes for x in slides}) != 1:
             return False
-        self.forward, self.points = slides[0].positions in kernel.axes, product(x.window + 1 for x in slides)
+        self.forward, self.points = slides[0].positions in kernel.axes, product(x.products for x in slides)
         self.tiles = {axis: size for axis, size in self.extents.items() if axis not in axes[1::2]}
         self.tiles |= {x.positions: (self.extents[x.positions] + 1) // 2 for x in slides}
         self.parts = [self.axes_of(self.left), self.axes_of(self.right), [x for x in kernel.axes if x in self.tiles]]
@@ -102,10 +124,21 @@ class Winograd(Contraction):
             *outer, last = (self.likely(self.tiles[axis]) for axis in axes)
             return self.likely(product(outer)) * -(-last // self.target.lanes(self.left.dtype))
 
-        plain = self.likely(product(self.extents.values())) / (1 + 0.2 * bool(kernel.support))
+        plain = self.likely(product(self.extents.values())) * math.prod(map(self.share_off_border, slides))
         fast = self.likely(product(self.tiles.values())) * 1.1
         mixing = 4 * self.target.lanes(self.left.dtype) * sum(vectors(axes) for axes in self.parts if axes)
-        return all(self.parts) and self.likely(self.points) * (fast + mixing) < GAIN * plain
+        points = self.likely(self.points)
+        return all(self.parts) and points <= MOST_PRODUCTS and points * (fast + mixing) < GAIN * plain
+
+    def share_off_border(self, slide: Slide) -> float:
+        """Of the terms along one axis. The plain nest leaves out most of the others."""
+        count = self.likely(self.extents[slide.positions])
+        for position, limit in self.kernel.support.items():
+            start = position.data - symbol(slide.positions) - symbol(slide.taps)
+            if isinstance(start, int):
+                firsts = range(start, start + slide.window)
+                return sum(min(count, self.likely(limit) - n) - max(-n, 0) for n in firsts) / (count * slide.window)
+        return 1
 
     def find_slides(self) -> Iterator[Slide]:
         for kept, summed in grid(self.kernel.axes, self.kernel.reduced):
@@ -113,7 +146,7 @@ class Winograd(Contraction):
             sizes = [self.extents[axis] for axis in (kept, summed)]
             if slides and ROW not in (kept, summed) and isinstance(sizes[0], int) and isinstance(sizes[1], int):
                 (window, taps), (length, positions) = sorted(zip(map(int, sizes), (kept, summed), strict=True))
-                if window in FILTERS and length > 3:
+                if 1 < window < 10 and length > 3:
                     yield Slide(positions, taps, window)
 
     def axes_of(self, operand: Scalar) -> list[str]:
@@ -199,10 +232,10 @@ class Winograd(Contraction):
         return {axis: self.spans[axis][0] + symbol(axis) for axis in self.parts[part]}
 
     def matrices(self, part: int) -> list[Matrix]:
-        return [FILTERS[x.window][part and (1 if x.positions in self.parts[part] else 2)] for x in self.slides]
+        return [_filter(x.window)[part and (1 if x.positions in self.parts[part] else 2)] for x in self.slides]
 
     def by_point(self, mixes: Scalar) -> Block:
-        points = grid(*(range(x.window + 1) for x in self.slides))
+        points = grid(*(range(x.products) for x in self.slides))
         return {index: moved(mixes, {"point": n}) for n, index in enumerate(points)}
 
     def placed(self, corner: Mapping[str, Size], index: tuple[int, ...]) -> Point:
