@@ -2,8 +2,8 @@
 
     python benchmarks/routes.py [--only PATTERN] [--frameworks lamella jax tensorflow] [--cpu]
 
-Each framework gets one fresh process and its default settings. A time is the median of several calls, after one to
-warm up. Only "200 layers" includes compiling.
+Each framework gets one fresh process and its default settings. A time is the median of several calls, after half a
+second of them to warm up. Only "200 layers" includes compiling.
 """
 
 import argparse
@@ -32,6 +32,7 @@ RATIOS = [
     ("fit, accuracy, bar to a terminal, small", "fit, small", 1.15),
     ("fit, accuracy, bar to a terminal, large", "fit, large", 1.15),
 ]
+WARM_UP_SECONDS, TIMED_SECONDS = 0.5, 0.2
 rng = np.random.default_rng(0)
 
 
@@ -187,12 +188,19 @@ def measure(framework, only, clock):
         getattr(call(), "block_until_ready", bool)()  # JAX returns before it has computed
         return clock() - start
 
+    def repeated(call, seconds):
+        times = [timed(call)]
+        while sum(times) < seconds:
+            times.append(timed(call))
+        return times
+
     for name, call, units in routes(keras):
         if re.search(only, name):
             times = [timed(call)]
-            while not name.startswith("200") and (len(times) < 2 or sum(times[1:]) < 0.25):
-                times.append(timed(call))
-            print(json.dumps([name, statistics.median(times[1:] or times) / units]), flush=True)
+            if not name.startswith("200"):
+                repeated(call, WARM_UP_SECONDS)
+                times = repeated(call, TIMED_SECONDS)
+            print(json.dumps([name, statistics.median(times) / units]), flush=True)
 
 
 def in_process(framework, arguments):

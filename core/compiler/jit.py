@@ -1,22 +1,18 @@
 """`jit`: a compiled function that takes and gives tensors."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from lamella.core import tree
-from lamella.core.compiler.function import Function, never_compiles
+from lamella.core.compiler.function import Function
 from lamella.core.convert import as_tensor
 from lamella.core.device import is_array
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
-
-WORTH_COMPILING = 1 << 18
-"""The elements in a batch from which a formula's temporary arrays cost more than calling compiled code."""
 
 
 def jit(function: Callable[..., Any], batched: int = 0) -> Callable[..., Any]:
@@ -50,21 +46,6 @@ def jit(function: Callable[..., Any], batched: int = 0) -> Callable[..., Any]:
             return function(*args, **kwargs)
         stacks = compiled.steps(1, *args, kwargs, _extras((args, kwargs)))
         return _with_extras(*tree.map_structure(lambda stack: Tensor.of(stack[0, ...]), stacks))
-
-    return run
-
-
-def compiled_if_large(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For lamella's own formulas over `(self, batch, *constants)`, which are often applied to whole data sets.
-
-    A single row is never compiled: rows come alone when their sizes differ, and each size might need its own code.
-    """
-    compiled = functools.cache(lambda: jit(lambda x, self, *rest: method(self, x, *rest), batched=1))
-
-    @functools.wraps(method)
-    def run(self: Any, x: Tensor, *rest: Any) -> Tensor:
-        large = x.array is not None and math.prod(x.shape) >= WORTH_COMPILING and len(x) > 1
-        return compiled()(x, self, *rest) if large and not never_compiles() else method(self, x, *rest)
 
     return run
 

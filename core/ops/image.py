@@ -7,6 +7,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core import primitives as p
+from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import Dim, Size, assume_nonnegative, product, same, static
 from lamella.core.dtypes import is_float, limits
@@ -93,6 +94,13 @@ def _resample(x: Tensor, axis: int, size: Size, interpolation: str, antialias: b
     return ops.sum(pixels * ops.reshape(weights, (*weights.shape, *[1] * (3 - axis))), axis + 1)
 
 
+@compiled_when_hot(128)
+def _resized(x: Tensor, height: Size, width: Size, interpolation: str, antialias: bool) -> Tensor:
+    return _in_type(
+        _resample(_resample(x, 1, height, interpolation, antialias), 2, width, interpolation, antialias), x.dtype
+    )
+
+
 @deferrable
 def resize(
     images: TensorLike,
@@ -115,7 +123,7 @@ def resize(
     valid = valid and all(isinstance(n, Dim) or (hasattr(n, "__index__") and n > 0) for n in size)
     require(valid, "resize", "size", size, "(height, width), two positive integers")
     x, restore = as_batch("resize", images, data_format)
-    (height, width), dtype = ops.as_shape(size), x.dtype
+    height, width = ops.as_shape(size)
     if crop_to_aspect_ratio or pad_to_aspect_ratio:
         h, w = map(int, x.shape[1:3])
         fitting = (h, w * int(height) // int(width)), (w, h * int(width) // int(height))
@@ -124,9 +132,7 @@ def resize(
         else:
             margins = [(max(wanted - given, 0) // 2,) * 2 for given, wanted in fitting]
             x = ops.pad(x, [(0, 0), *margins, (0, 0)], constant_values=fill_value)
-    for axis, count in (1, height), (2, width):
-        x = _resample(x, axis, count, interpolation, antialias)
-    return restore(_in_type(x, dtype))
+    return restore(_resized(x, height, width, interpolation, antialias))
 
 
 def sample(x: Tensor, rows: Tensor, columns: Tensor, interpolation: str, fill_mode: str, fill_value: float) -> Tensor:

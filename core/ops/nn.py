@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from lamella.core import primitives as p
+from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import Dim, product, static
 from lamella.core.dtypes import standardize_dtype
@@ -16,24 +17,28 @@ from lamella.core.tensor import Tensor
 
 
 @deferrable
+@compiled_when_hot(1)
 def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`. The gradient at 0 is 0, and NaN passes through."""
     return p.RELU(as_tensor(x))
 
 
 @deferrable
+@compiled_when_hot(4)
 def relu6(x: TensorLike) -> Tensor:
     x = as_tensor(x)
     return where(x >= 6, 6, p.RELU(x))
 
 
 @deferrable
+@compiled_when_hot(4)
 def leaky_relu(x: TensorLike, negative_slope: float = 0.2) -> Tensor:
     (x,) = floating(x)
     return where(x >= 0, x, negative_slope * x)
 
 
 @deferrable
+@compiled_when_hot(8)
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     (x,) = floating(x)
     return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
@@ -44,11 +49,16 @@ def selu(x: TensorLike) -> Tensor:
     return p.MULTIPLY(*floating(1.0507009873554805, elu(as_tensor(x), 1.6732632423543772)))
 
 
+@compiled_when_hot(2)
+def _sigmoid(x: Tensor) -> Tensor:
+    return p.SIGMOID(x)
+
+
 @deferrable
 def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`. The result remembers `x`, which cross-entropy then uses."""
     (x,) = floating(x)
-    y = p.SIGMOID(x)
+    y = _sigmoid(x)
     y._keras_logits = "sigmoid", x
     return y
 
@@ -59,6 +69,7 @@ def hard_sigmoid(x: TensorLike) -> Tensor:
 
 
 @deferrable
+@compiled_when_hot(4)
 def silu(x: TensorLike) -> Tensor:
     (x,) = floating(x)
     return p.MULTIPLY(x, p.SIGMOID(x))
@@ -68,6 +79,7 @@ swish = silu
 
 
 @deferrable
+@compiled_when_hot(8)
 def softplus(x: TensorLike) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
     (x,) = floating(x)
@@ -81,6 +93,7 @@ def softsign(x: TensorLike) -> Tensor:
 
 
 @deferrable
+@compiled_when_hot(12)
 def gelu(x: TensorLike, approximate: bool = True) -> Tensor:
     """`x` times the normal distribution function of `x`, or its approximation by `tanh`."""
     (x,) = floating(x)
@@ -92,18 +105,24 @@ def _shifted(x: Tensor, axis: Axes) -> Tensor:
     return p.SUBTRACT(x, stop_gradient(reductions.max(x, axis, keepdims=True)))
 
 
+@compiled_when_hot(8)
+def _softmax(x: Tensor, axis: Axes) -> Tensor:
+    weights = exp(_shifted(x, axis))
+    return p.DIVIDE(weights, reductions.sum(weights, axis, keepdims=True))
+
+
 @deferrable
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1. The result remembers `x`, which cross-entropy then uses."""
     (x,) = floating(x)
-    weights = exp(_shifted(x, axis))
-    y = p.DIVIDE(weights, reductions.sum(weights, axis, keepdims=True))
+    y = _softmax(x, axis)
     if axis in (-1, x.ndim - 1):
         y._keras_logits = "softmax", x
     return y
 
 
 @deferrable
+@compiled_when_hot(8)
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     shifted = _shifted(floating(x)[0], axis)
     return p.SUBTRACT(shifted, log(reductions.sum(exp(shifted), axis, keepdims=True)))

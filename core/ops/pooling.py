@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lamella.core import primitives as p
+from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import assume_nonnegative, product, same_shape, static
 from lamella.core.dtypes import limits
@@ -69,6 +70,7 @@ def _geometry(who: str, x: Tensor, pool_size: PerAxis, strides: PerAxis | None) 
 
 
 @deferrable
+@compiled_when_hot(8)
 def max_pool(
     inputs: TensorLike,
     pool_size: PerAxis,
@@ -87,6 +89,7 @@ def max_pool(
 
 
 @deferrable
+@compiled_when_hot(8)
 def average_pool(
     inputs: TensorLike,
     pool_size: PerAxis,

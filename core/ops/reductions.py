@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lamella.core import primitives as p
+from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import assume_nonnegative, product
 from lamella.core.dtypes import COMPLEX, ITEMSIZE
@@ -15,7 +16,8 @@ from lamella.core.sparse import SparseTensor, summed
 from lamella.core.tensor import Tensor
 
 
-def _reduce(combine: p.Elementwise, x: Tensor, axis: Axes, keepdims: bool, initial: TensorLike = None) -> Tensor:
+@compiled_when_hot(1)
+def _reduce(x: Tensor, combine: p.Elementwise, axis: Axes, keepdims: bool, initial: TensorLike = None) -> Tensor:
     axes = tuple(sorted(as_axes(axis, x.ndim)))
     if initial is not None and product(x.shape[a] for a in axes) == 0:
         x = p.Broadcast(tuple(1 if a in axes else size for a, size in enumerate(x.shape)))(as_tensor(initial, x.dtype))
@@ -35,24 +37,24 @@ def widened(x: Tensor) -> Tensor:
 @deferrable
 def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum over the given axes, or over all. With `keepdims`, they remain with size 1."""
-    return _reduce(p.ADD, widened(as_tensor(x)), axis, keepdims)
+    return _reduce(widened(as_tensor(x)), p.ADD, axis, keepdims)
 
 
 @deferrable
 def prod(x: TensorLike, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
-    return as_tensor(_reduce(p.MULTIPLY, widened(as_tensor(x, dtype)), axis, keepdims), dtype)
+    return as_tensor(_reduce(widened(as_tensor(x, dtype)), p.MULTIPLY, axis, keepdims), dtype)
 
 
 @deferrable
 def max(x: TensorLike, axis: Axes = None, keepdims: bool = False, initial: TensorLike = None) -> Tensor:
     """The greatest value. `initial` counts as one more, so that an axis may be empty."""
-    return _reduce(p.MAXIMUM, as_tensor(x), axis, keepdims, initial)
+    return _reduce(as_tensor(x), p.MAXIMUM, axis, keepdims, initial)
 
 
 @deferrable
 def min(x: TensorLike, axis: Axes = None, keepdims: bool = False, initial: TensorLike = None) -> Tensor:
     """The least value. `initial` counts as one more, so that an axis may be empty."""
-    return _reduce(p.MINIMUM, as_tensor(x), axis, keepdims, initial)
+    return _reduce(as_tensor(x), p.MINIMUM, axis, keepdims, initial)
 
 
 amax, amin = max, min
@@ -60,21 +62,23 @@ amax, amin = max, min
 
 @deferrable
 def all(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce(p.AND, as_tensor(x, "bool"), axis, keepdims)
+    return _reduce(as_tensor(x, "bool"), p.AND, axis, keepdims)
 
 
 @deferrable
 def any(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce(p.OR, as_tensor(x, "bool"), axis, keepdims)
+    return _reduce(as_tensor(x, "bool"), p.OR, axis, keepdims)
 
 
 @deferrable
+@compiled_when_hot(2)
 def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     (x,) = inexact(x)
     return p.DIVIDE(sum(x, axis, keepdims), as_tensor(product(x.shape[a] for a in as_axes(axis, x.ndim)), x.dtype))
 
 
 @deferrable
+@compiled_when_hot(8)
 def var(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x = as_tensor(x)
     deviation = x - mean(x, axis, keepdims=True)
@@ -87,6 +91,7 @@ def std(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @deferrable
+@compiled_when_hot(12)
 def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     (x,) = floating(x)
@@ -96,10 +101,11 @@ def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tenso
     return p.ADD(total, reshape(shift, total.shape))
 
 
-def _position_of(extreme: Callable[..., Tensor], x: TensorLike, axis: int | None, keepdims: bool) -> Tensor:
+@compiled_when_hot(12)
+def _position_of(x: TensorLike, extreme: Callable[..., Tensor], axis: int | None, keepdims: bool) -> Tensor:
     x = as_tensor(x)
     if axis is None:
-        return reshape(_position_of(extreme, ravel(x), 0, False), (1,) * x.ndim if keepdims else ())
+        return reshape(_position_of(ravel(x), extreme, 0, False), (1,) * x.ndim if keepdims else ())
     axis = as_axis(axis, x.ndim)
     positions = reshape(p.Iota(x.shape[axis], "int32")(), (x.shape[axis], *[1] * (x.ndim - axis - 1)))
     return min(where((x == extreme(x, axis, keepdims=True)) | (x != x), positions, 2**31 - 1), axis, keepdims)
@@ -108,13 +114,13 @@ def _position_of(extreme: Callable[..., Tensor], x: TensorLike, axis: int | None
 @deferrable
 def argmax(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first greatest value, or of the first NaN."""
-    return _position_of(max, x, axis, keepdims)
+    return _position_of(x, max, axis, keepdims)
 
 
 @deferrable
 def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first least value, or of the first NaN."""
-    return _position_of(min, x, axis, keepdims)
+    return _position_of(x, min, axis, keepdims)
 
 
 def _along(x: TensorLike, axis: int | None) -> tuple[Tensor, int]:

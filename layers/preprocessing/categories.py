@@ -9,7 +9,7 @@ import numpy as np
 
 from lamella.core import ops
 from lamella.core import primitives as p
-from lamella.core.compiler.jit import compiled_if_large
+from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.convert import as_tensor
 from lamella.core.dims import static
 from lamella.core.errors import ShapeError, require
@@ -19,7 +19,8 @@ from lamella.layers.layer import Layer
 from lamella.layers.preprocessing.adapting import batches, finite, require_data
 
 
-def count_up_to(keys: Any, x: Tensor) -> Tensor:
+@compiled_when_hot(32, operands=2)
+def count_up_to(x: Tensor, keys: Any) -> Tensor:
     """How many of the sorted `keys` are at most each element, by a binary search."""
     table, last = ops.reshape(keys, (len(keys), *[1] * (x.ndim - 1))), ops.full(x.shape or (1,), -1, "int32")
     for bit in reversed(range(len(keys).bit_length())):
@@ -163,10 +164,5 @@ class Discretization(Encoding):
         if self.bin_boundaries is None:
             refuse_when_run(x, self._no_bins)
             return self._encode(ops.cast(x, "int32"), self.num_bins, self.dtype)
-        return self._encode(
-            self._bins(x, np.array(self.bin_boundaries, self.dtype)), len(self.bin_boundaries) + 1, self.dtype
-        )
-
-    @compiled_if_large
-    def _bins(self, x: Tensor, boundaries: Any) -> Tensor:
-        return count_up_to(boundaries, x)
+        bins = count_up_to(x, ops.array(np.array(self.bin_boundaries, self.dtype)))
+        return self._encode(bins, len(self.bin_boundaries) + 1, self.dtype)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from lamella.core import ops, random
 from lamella.core import primitives as p
-from lamella.core.compiler.jit import compiled_if_large
+from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.errors import require
 from lamella.core.ops import image
 from lamella.core.tensor import Tensor
@@ -30,12 +30,8 @@ class ImageLayer(Layer):
 
     def call(self, inputs: Tensor, training: bool = True) -> Any:
         x, restore = image.as_batch(self, inputs, self.data_format)
-        return restore(self._on_batch(x, bool(training)))
-
-    @compiled_if_large
-    def _on_batch(self, x: Tensor, training: bool) -> Tensor:
         x = self._transform(ops.cast(x, self.dtype) if self._casts else x)
-        return self._augment(x) if training else self._infer(x)
+        return restore(_augmented(x, self) if training and hasattr(self, "generator") else self._infer(x))
 
     def _transform(self, x: Tensor) -> Tensor:
         """What always happens. Then comes `_augment` in training, and `_infer` otherwise."""
@@ -57,6 +53,11 @@ class ImageLayer(Layer):
     def _draw(self, x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
         """One uniform number for each image, as `(batch, 1, 1)`."""
         return random.uniform((x.shape[0], 1, 1), low, high, x.dtype, self.generator)
+
+
+@compiled_when_hot(128)
+def _augmented(x: Tensor, layer: ImageLayer) -> Tensor:
+    return layer._augment(x)
 
 
 class Resizing(ImageLayer):

@@ -243,7 +243,7 @@ class IntegerLookup(Lookup):
             tokens = ops.gather(as_tensor(self.vocabulary, "int64"), x, 0)
             return ops.where((x >= 0) & (x < self.vocabulary_size()), tokens, self.oov_token)
         keys, ids = np.array(sorted(self._ids.items()), "int64").reshape(-1, 2).T
-        at = count_up_to(keys, x) - 1
+        at = count_up_to(x, keys) - 1
         known = ops.gather(as_tensor(keys), at, 0) == x
         if not self.num_oov_indices:
             p.check(known, x, self._unknown)

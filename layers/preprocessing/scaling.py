@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from lamella.core import ops
-from lamella.core.compiler.jit import compiled_if_large
+from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.dims import static
 from lamella.core.dtypes import epsilon
 from lamella.core.errors import ShapeError, require
@@ -27,6 +27,12 @@ class Rescaling(Layer):
     def call(self, inputs: Tensor) -> Any:
         x, scale, offset = (ops.convert_to_tensor(value, self.dtype) for value in (inputs, self.scale, self.offset))
         return x * scale + offset
+
+
+@compiled_when_hot(8, operands=3)
+def _scaled(x: Tensor, mean: Tensor, variance: Tensor, invert: bool) -> Any:
+    deviation = ops.maximum(ops.sqrt(variance), epsilon())
+    return mean + x * deviation if invert else (x - mean) / deviation
 
 
 class Normalization(Layer):
@@ -122,11 +128,7 @@ class Normalization(Layer):
             ops.reshape(ops.broadcast_to(ops.array(value, self.dtype), self._sizes), shape)
             for value in (self.mean, self.variance)
         )
-        return self._scaled(x, mean, ops.maximum(ops.sqrt(variance), epsilon()))
-
-    @compiled_if_large
-    def _scaled(self, x: Tensor, mean: Tensor, deviation: Tensor) -> Any:
-        return mean + x * deviation if self.invert else (x - mean) / deviation
+        return _scaled(x, mean, variance, self.invert)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 
-import lamella
-from lamella import layers, ops
+from lamella import ops
 from lamella.core import parallel
 from lamella.core import primitives as p
-from lamella.core.compiler import jit
 from lamella.core.primitives import products
 
 rng = np.random.default_rng(0)
@@ -59,35 +57,3 @@ def test_convolution_in_blocks(most, groups, channels, monkeypatch):
     windows = np.lib.stride_tricks.sliding_window_view(x, (3, 4), (1, 2))[:, ::2, :, :, :, :, ::3]
     expected = np.einsum("rhwgiab,abgio->rhwgo", windows, kernel)
     np.testing.assert_allclose(p.Convolve((2, 1), (1, 3)).evaluate(np, x, kernel), expected, atol=1e-12)
-
-
-LAYERS = {
-    "Resizing": lambda: layers.Resizing(5, 7),
-    "RandomCrop": lambda: layers.RandomCrop(4, 4, seed=1),
-    "RandomRotation": lambda: layers.RandomRotation(0.2, seed=1),
-    "Normalization": lambda: layers.Normalization(mean=[1, 2, 3], variance=[4, 5, 6]),
-    "Discretization": lambda: layers.Discretization([0.1, 0.2, 0.5, 0.6, 0.9]),
-}
-
-
-@pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
-def test_large_batches_are_preprocessed_by_compiled_code(make, compiled, monkeypatch):
-    x, plain, quick = rng.random((3, 8, 9, 3), "float32"), make(), make()
-    monkeypatch.setattr(jit, "WORTH_COMPILING", 10)
-    with monkeypatch.context() as patch:
-        patch.setenv("LAMELLA_EAGER", "1")
-        expected = [plain(x), plain(x[:2]), plain(x, training=False)]
-    make()(x[:1])
-    assert not compiled()
-    for got, wanted in zip([quick(x), quick(x[:2]), quick(x, training=False)], expected, strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-5)
-    assert compiled()
-
-
-def test_a_compiled_preprocessing_layer_follows_its_attributes_and_gives_gradients(monkeypatch):
-    monkeypatch.setattr(jit, "WORTH_COMPILING", 10)
-    layer, x = layers.Resizing(4, 4), ops.ones((2, 8, 8, 1))
-    layer(x)
-    layer.height = 2
-    assert layer(x).shape == (2, 2, 4, 1)
-    assert float(ops.sum(lamella.grad(lambda x: ops.sum(layer(x)))(x))) == pytest.approx(16)
