@@ -3,7 +3,8 @@
     python benchmarks/routes.py [--only PATTERN] [--frameworks lamella jax tensorflow] [--cpu]
 
 Each framework gets one fresh process and its default settings. A time is the median of several calls, after half a
-second of them to warm up. Only "200 layers" includes compiling.
+second of them to warm up, or two for `model(x)`, whose ops compile one by one. Only "200 layers"
+includes compiling.
 """
 
 import argparse
@@ -32,7 +33,6 @@ RATIOS = [
     ("fit, accuracy, bar to a terminal, small", "fit, small", 1.15),
     ("fit, accuracy, bar to a terminal, large", "fit, large", 1.15),
 ]
-WARM_UP_SECONDS, TIMED_SECONDS = 0.5, 0.2
 rng = np.random.default_rng(0)
 
 
@@ -198,8 +198,8 @@ def measure(framework, only, clock):
         if re.search(only, name):
             times = [timed(call)]
             if not name.startswith("200"):
-                repeated(call, WARM_UP_SECONDS)
-                times = repeated(call, TIMED_SECONDS)
+                repeated(call, 2 if name.startswith("model(x)") else 0.5)
+                times = repeated(call, 0.2)
             print(json.dumps([name, statistics.median(times) / units]), flush=True)
 
 

@@ -30,7 +30,8 @@ CALL_WORK = 4 * PRIMITIVE_WORK
 COMPILING_WORK: float = 1 << 26
 """Compiling a formula: some tens of milliseconds."""
 
-MOST_REUSED_BYTES = 32_000_000
+REUSED_BYTES = 32_000_000
+"""Fresh pages cost more than arithmetic. Once a block of this size has been freed, glibc reuses smaller ones."""
 
 
 @dataclass
@@ -91,7 +92,7 @@ def compiled_when_hot(passes: int, operands: int = 1, batched: int = 1) -> Calla
             if account.work < COMPILING_WORK or never_compiles():
                 return account.charged(work, functools.partial(formula, *args, **kwargs))
             if not account.compiled:
-                _reuse_memory(tensors)
+                np.empty(REUSED_BYTES, "uint8")
                 bound = functools.wraps(formula)(functools.partial(_applied, formula, constants, kwargs))
                 account.compiled = Function(bound, batched if tensors[0].shape else 0)
             return Tensor.of(account.compiled.steps(1, *tensors)[0, ...])
@@ -103,11 +104,6 @@ def compiled_when_hot(passes: int, operands: int = 1, batched: int = 1) -> Calla
 
 def _applied(formula: Any, constants: tuple[Any, ...], kwargs: dict[str, Any], *tensors: Tensor) -> Any:
     return formula(*tensors, *constants, **kwargs)
-
-
-def _reuse_memory(tensors: list[Tensor]) -> None:
-    """Fresh pages cost more than arithmetic. glibc keeps freed ones, up to twice the largest block freed so far."""
-    np.empty(min(2 * max(x.array.nbytes for x in tensors), MOST_REUSED_BYTES), "uint8")
 
 
 def _may_compile() -> bool:
