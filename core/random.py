@@ -11,6 +11,7 @@ import numpy as np
 
 from lamella.core import ops
 from lamella.core import primitives as p
+from lamella.core.compiler.hot import forget_calls
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import Shape, product
 from lamella.core.dtypes import is_float, standardize_dtype
@@ -53,6 +54,7 @@ def set_random_seed(seed: int) -> None:
     python_random.seed(int(seed))
     np.random.seed(seed % 2**32)
     _global.state.assign(_state(new_seed()))
+    forget_calls()
 
 
 def _words(shape: Shape, seed: Seed, count: int) -> list[Tensor]:

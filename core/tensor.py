@@ -111,14 +111,14 @@ class Op:
 
         return by_parts(self, *inputs)
 
+    @np.errstate(all="ignore")
     def run(self, *arrays: Array) -> Array:
         device = current.device
         for x in arrays:
             if device != "cpu" or type(x) is not np.ndarray:
                 arrays = tuple(map(to_device, arrays))
                 break
-        with np.errstate(all="ignore"):
-            result = self.evaluate(array_module(device), *arrays)
+        result = self.evaluate(array_module(device), *arrays)
         return np.asarray(result) if isinstance(result, np.generic) else result
 
     def sized(self, sizes: Mapping[str, int]) -> Self:

@@ -19,7 +19,8 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def seeded_on_device(request):
+def seeded_on_device(request, monkeypatch):
+    monkeypatch.setattr("lamella.core.compiler.hot.COMPILING_WORK", float("inf"))  # eager ops are the oracle
     device = request.config.getoption("--device")
     if device == "gpu" and request.node.get_closest_marker("cpu"):
         pytest.skip("about the CPU compiler")
@@ -30,9 +31,8 @@ def seeded_on_device(request):
 
 
 @pytest.fixture(params=["eager", "compiled"])
-def run(request, monkeypatch):
+def run(request):
     """`run(function, *args)`, one operation at a time or compiled."""
-    monkeypatch.setattr("lamella.core.compiler.jit.WORTH_COMPILING", float("inf"))
 
     def run(function, *args, batched=0):
         function = lamella.jit(function, batched) if request.param == "compiled" else function

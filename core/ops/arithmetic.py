@@ -7,6 +7,7 @@ import numpy as np
 
 from lamella import core
 from lamella.core import primitives as p
+from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.convert import TensorLike, as_tensor, promoted
 from lamella.core.dtypes import floatx, is_inexact
 from lamella.core.errors import ArgumentError
@@ -19,6 +20,7 @@ def _lift(
     name: str, formula: Callable[..., Any], convert: Callable[..., list[Tensor]] = promoted, arity: int = 1
 ) -> Callable[..., Tensor]:
     """The public function `name`: it brings its operands to one type, then applies `formula`."""
+    formula = compiled_when_hot(1, arity, batched=0)(formula)
 
     def unary(x: TensorLike) -> Any:
         return formula(*convert(x))

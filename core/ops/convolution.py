@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from lamella.core import primitives as p
+from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.convert import TensorLike, floating
 from lamella.core.dims import Dim, Size, same, static
 from lamella.core.errors import ShapeError, require
@@ -81,6 +82,7 @@ def _check_channels(who: str, fits: object, x: Tensor, kernel: Tensor, layout: s
 
 
 @deferrable
+@compiled_when_hot(16, operands=2)
 def conv(
     inputs: TensorLike,
     kernel: TensorLike,
@@ -151,6 +153,7 @@ def _transposed_axis(size: Size, span: int, stride: int, extra: int | None, same
 
 
 @deferrable
+@compiled_when_hot(32, operands=2)
 def conv_transpose(
     inputs: TensorLike,
     kernel: TensorLike,

@@ -24,6 +24,8 @@ BITS = (*INTEGERS, "bool")
 
 
 def broadcast_shapes(who: str, *shapes: Shape) -> Shape:
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     result = [*max(shapes, key=len)]
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -61,7 +63,7 @@ class Elementwise(Op):
         dtype = inputs[-1].dtype
         if dtype not in self.accepts:
             raise DTypeError(f"{self.name} got {dtype}, but expected one of {self.accepts}.\nUse `ops.cast` first.")
-        return Spec(broadcast_shapes(self.name, *(x.shape for x in inputs)), self.result or dtype)
+        return Spec(broadcast_shapes(self.name, *[x.shape for x in inputs]), self.result or dtype)
 
     def evaluate(self, xp: ArrayModule, *arrays: Array) -> Array:
         return by_rows(partial(self.function, xp) if self.function else getattr(xp, self.name), *arrays)

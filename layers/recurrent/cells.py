@@ -95,7 +95,8 @@ class Cell(Layer, _Settings):
 
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
         self._check_step(inputs)
-        before = fitted_state(self, states, Cell.get_initial_state(self, inputs.shape[0]), exact=True)
+        like = [Tensor((inputs.shape[0], *self._state_shape), self.dtype)] * len(listed(self.state_size))
+        before = fitted_state(self, states, like, exact=True)
         masks = (_held.get({}).get(self) or self.draw_masks(inputs.shape[0])) if training else ([], [])
         after = self.step(inputs, before, *masks)
         return after[0], after if isinstance(states, list | tuple) else after[0]
