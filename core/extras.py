@@ -8,4 +8,5 @@ def optional(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"{error}.\nRun `pip install 'lamella[{extra}]'`.", name=error.name) from None
+        fix = f'It comes with lamella[{extra}]: run `pip install ".[{extra}]"` in your clone.'
+        raise ModuleNotFoundError(f"{error}.\n{fix}", name=error.name) from None

@@ -3,6 +3,7 @@
 import configparser
 import doctest
 import importlib
+import inspect
 import os
 import pkgutil
 import re
@@ -12,15 +13,20 @@ import sys
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
+
+import lamella
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["core", "layers", "optim", "models"]
-MODULES = [
-    module.name for folder in FOLDERS for module in pkgutil.walk_packages([str(ROOT / folder)], f"lamella.{folder}.")
-]
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
-]
+PLACES = {"api": "lamella."} | {folder: f"lamella.{folder}." for folder in FOLDERS}
+MODULES = {
+    name
+    for folder, prefix in PLACES.items()
+    for name in [prefix[:-1], *(module.name for module in pkgutil.walk_packages([str(ROOT / folder)], prefix))]
+}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def test_every_package_is_listed():
@@ -46,15 +52,52 @@ def test_importing_loads_nothing_heavy():
 
 
 def test_docstring_examples():
-    results = [doctest.testmod(importlib.import_module(name)) for name in MODULES]
-    assert sum(result.attempted for result in results) > 10
+    results = [doctest.testmod(importlib.import_module(name)) for name in sorted(MODULES)]
+    sources = [file.read_text("utf-8") for folder in PLACES for file in (ROOT / folder).rglob("*.py")]
+    assert sum(result.attempted for result in results) == len(re.findall(r"^ *>>> ", "\n".join(sources), re.MULTILINE))
     assert not any(result.failed for result in results)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+@each_page
+def test_code_in_the_docs_runs(page, tmp_path, monkeypatch, capsys):
+    """A page's `python` blocks are one script. An `output` block is what the one before it prints, with `...` for
+    anything. A `text` block is a formula, and `sh` is left to the next test."""
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), {"__name__": "page"})
+    names = {"__name__": "page"}
+    for block in MarkdownIt().parse(page.read_text("utf-8")):
+        if block.info == "python":
+            capsys.readouterr()
+            exec(compile("\n" * (block.map[0] + 1) + block.content, page, "exec"), names)
+        elif block.info == "output":
+            printed = re.sub(r" +\n", "\n", capsys.readouterr().out)
+            assert doctest.OutputChecker().check_output(block.content, printed, doctest.ELLIPSIS), printed
+        elif block.type in ("fence", "code_block"):
+            assert block.info in ("sh", "text"), f"The block at line {block.map[0] + 1} would not be run."
+
+
+@each_page
+def test_commands_in_the_docs_name_what_exists(page):
+    text, setup = page.read_text("utf-8"), configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.MULTILINE)
+    assert set(re.findall(r"(?:`|^)make ([\w-]+)(?:`| +[#A-Z]|$)", text, re.MULTILINE)) <= set(targets)
+    extras = {extra for listed in re.findall(r'"\.\[([\w,]+)\]"', text) for extra in listed.split(",")}
+    assert extras <= set(setup["options.extras_require"])
+    assert not re.search(r"pip install .?lamella", text), "That name on PyPI is not this project."
+    paths = re.findall(rf"(?<![\w/])(?:{'|'.join(PLACES)}|tests|examples|benchmarks)/[\w/]+\.py", text)
+    paths += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_site_builds_with_every_public_name_and_needs_no_other_host(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], check=True, cwd=ROOT)
+    pages = {page.relative_to(tmp_path).as_posix(): page.read_text("utf-8") for page in tmp_path.rglob("*.html")}
+    for name, html in pages.items():
+        assert not re.findall(r"""<(?!a )\w+ [^>]*(?:src|href)=["'](?:https?:)?//[^>]*""", html), name
+    for namespace in filter(inspect.ismodule, (getattr(lamella, name) for name in lamella.__all__)):
+        html = pages[f"reference/{namespace.__name__.rpartition('.')[2]}.html"]
+        listed = {name.partition(".")[0] for name in re.findall(r'(?:<h2 id="|<code>)([\w.]+)', html)}
+        assert set(namespace.__all__) <= listed
 
 
 def test_the_demo_meets_its_gate_on_the_compiled_path(compiled, capsys):

@@ -48,8 +48,7 @@ from lamella.core.ops.shapes import (
 from lamella.core.ops.signals import wpe_filter
 from lamella.core.ops.sparse import sparse_from_features
 from lamella.core.ops.statistics import average_impurity, average_shifted_histogram, gini_impurity, variance_impurity
-from lamella.ops import linalg, nn
-from lamella.ops import image as image
+from lamella.ops import image, linalg, nn
 
 __all__ = [
     "abs", "absolute", "add", "all", "amax", "amin", "any", "arange", "arccos", "arcsin", "arctan", "argmax", "argmin",
@@ -60,7 +59,7 @@ __all__ = [
     "cos", "cumsum", "custom_gradient", "depthwise_conv", "divide", "divide_no_nan", "dot", "dot_product_attention",
     "edge_indices", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "flatnonzero",
     "flatten_outer_dims", "flip", "floor", "floor_divide", "foldl", "foldr", "fori_loop", "full", "full_like", "gelu",
-    "get_item", "gini_impurity", "greater", "greater_equal", "hard_sigmoid", "hmm_log_prob", "imag",
+    "get_item", "gini_impurity", "greater", "greater_equal", "hard_sigmoid", "hmm_log_prob", "imag", "image",
     "invert_permutation", "is_tensor", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal", "linalg",
     "linspace", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
     "map", "map_reduce_sum", "matmul", "matmul_chain", "max", "max_pool", "maximum", "maxout", "mean", "meshgrid",

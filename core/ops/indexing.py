@@ -178,6 +178,7 @@ def roll(x: TensorLike, shift: Any, axis: Axes = None) -> Tensor:
 
 @deferrable
 def flip(x: TensorLike, axis: Axes = None) -> Tensor:
+    """`x` reversed along `axis`, by default along all."""
     x = as_tensor(x)
     axes = as_axes(axis, x.ndim)
     return get_item(x, tuple(builtins.slice(None, None, -1 if a in axes else 1) for a in range(x.ndim)))

@@ -52,5 +52,6 @@ def dot(x1: TensorLike, x2: TensorLike) -> Tensor:
 
 @deferrable
 def outer(x1: TensorLike, x2: TensorLike) -> Tensor:
+    """The matrix of `x1[i] * x2[j]`, with both flattened first."""
     a, b = _factors(x1, x2)
     return tensordot(ravel(a), ravel(b), 0)

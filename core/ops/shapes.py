@@ -53,6 +53,7 @@ def shape(x: TensorLike) -> tuple[Any, ...]:
 
 
 def ndim(x: TensorLike) -> int:
+    """The number of axes."""
     return len(shape(x))
 
 
@@ -79,6 +80,7 @@ def reshape(x: TensorLike, newshape: Any) -> Tensor:
 
 @deferrable
 def ravel(x: TensorLike) -> Tensor:
+    """All the elements, as a vector."""
     x = as_tensor(x)
     return p.Reshape((product(x.shape),))(x)
 
@@ -111,6 +113,7 @@ def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
 
 @deferrable
 def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """`x` with the `source` axes moved to `destination`. The others keep their order."""
     x = as_tensor(x)
     moved = dict(zip(as_axes(destination, x.ndim), as_axes(source, x.ndim), strict=True))
     rest = (axis for axis in range(x.ndim) if axis not in moved.values())
@@ -119,6 +122,7 @@ def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequ
 
 @deferrable
 def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
+    """`x` with two axes exchanged."""
     x = as_tensor(x)
     a, b = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
     return p.Transpose(tuple({a: b, b: a}.get(axis, axis) for axis in range(x.ndim)))(x)
@@ -126,6 +130,7 @@ def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
 
 @deferrable
 def broadcast_to(x: TensorLike, shape: Any) -> Tensor:
+    """`x` repeated along new leading axes, and those of size 1, to fill `shape`."""
     return p.Broadcast(as_shape(shape))(as_tensor(x))
 
 
@@ -168,6 +173,8 @@ def split(x: TensorLike, indices_or_sections: Any, axis: int = 0) -> list[Tensor
 
 @deferrable
 def unstack(x: TensorLike, num: int | None = None, axis: int = 0) -> list[Tensor]:
+    """The slices of `x` along `axis`, each without that axis."""
+
     def rows(block: Tensor) -> list[Tensor]:
         # By halves, since the gradient of each slice is as large as what it was cut from.
         return list(block) if len(block) <= 16 else rows(block[: len(block) // 2]) + rows(block[len(block) // 2 :])
