@@ -4,8 +4,9 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator
+from inspect import Parameter
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from mkdocs.config.defaults import MkDocsConfig
@@ -41,26 +42,35 @@ CLASSES = {
 """A link to each public class."""
 
 
-def arguments(value: Any) -> list[str]:
-    """Names and defaults. A class's fields are its arguments, and `**kwargs` stands for those of its public base."""
-    if hasattr(value.__init__, "from_fields"):
-        base = next((x._parameters for x in value.__mro__[1:] if x in CLASSES), {})
+def parameters(value: Any) -> list[Parameter]:
+    """A class's fields are its arguments, and `**kwargs` stands for those that it leaves to its public base."""
+    if hasattr(value, "_signature"):  # a recurrent layer, which has its cell's too
+        found = list(value._signature.parameters.values())
+    elif hasattr(value.__init__, "from_fields"):
+        base = getattr(public_base(value), "_parameters", {})
         own = [p for p in value._parameters.values() if p.kind != p.KEYWORD_ONLY or base.get(p.name) != p]
-        rest = [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)] * (len(own) < len(value._parameters))
-        parameters = sorted(own, key=lambda p: p.kind) + rest
+        found = own + [Parameter("kwargs", Parameter.VAR_KEYWORD)] * (len(own) < len(value._parameters))
     else:
-        parameters = list(inspect.signature(value.__init__ if inspect.isclass(value) else value).parameters.values())
-    parameters = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "unexpected")]
-    text = str(inspect.Signature(parameters, __validate_parameters__=False))  # fields may lack a default anywhere
-    return text[1:-1].split(", ")
+        function = value.__init__ if inspect.isclass(value) else value
+        found = [] if inspect.ismethoddescriptor(function) else list(inspect.signature(function).parameters.values())
+    return sorted((p for p in found if p.name not in ("self", "unexpected")), key=lambda p: p.kind)
+
+
+def public_base(value: Any) -> type:
+    return next((x for x in getattr(value, "__mro__", ())[1:] if x in CLASSES), object)
 
 
 def signature(name: str, value: Any) -> str:
+    """Names and defaults."""
     if not callable(value):
         return ""
-    inside = ", ".join(arguments(value))
-    if len(name + inside) > 80:
-        inside = "\n" + textwrap.indent(textwrap.fill(inside, 78), "    ") + "\n"
+    words: list[str] = []
+    for p in parameters(value):
+        words += ["*"] * (p.kind == p.KEYWORD_ONLY and not any(word[0] == "*" for word in words))
+        words.append(str(p.replace(annotation=p.empty)))
+    inside = ", ".join(words)
+    if len(name + inside) > 90:
+        inside = "\n" + textwrap.indent(textwrap.fill(inside, 88), "    ") + "\n"
     return f"```python\n{name}({inside})\n```"
 
 
@@ -77,30 +87,37 @@ def table(section: re.Match[str]) -> str:
     return heading + "".join(f"| `{name}` | {' '.join(meaning.split())} |\n" for name, meaning in rows)
 
 
-def methods(cls: type, base: type) -> Iterator[tuple[str, Any]]:
-    """What the class adds to its public base: new names, overrides with their own text, and `call`'s options."""
+def methods(cls: type) -> Iterator[tuple[str, Any]]:
+    """What a class adds to its public base: new names, overrides with a text of their own, and options of `call`."""
+    base, fields = public_base(cls), {p.name for p in parameters(cls)}
     for name in dir(cls):
         found = inspect.getattr_static(cls, name)
-        if name[0] == "_" or name in getattr(cls, "_parameters", ()) or found is inspect.getattr_static(base, name, 0):
-            continue
-        if isinstance(found, property | classmethod) or inspect.isfunction(found):
+        inherited = found is inspect.getattr_static(base, name, None)
+        if isinstance(found, FunctionType | property | classmethod) and name[0] != "_" and not inherited:
             value = getattr(cls, name)
-            if value.__doc__ or not hasattr(base, name) or (name == "call" and len(arguments(value)) > 1):
+            new = not hasattr(base, name) and name not in fields
+            if new or value.__doc__ or (name == "call" and len(parameters(value)) > 2):
                 yield name, value
 
 
 def entry(page: str, names: list[str], value: Any) -> Iterator[str]:
-    name = next((x for x in names if x == value.__name__), names[0])
+    name = next((x for x in names if x == getattr(value, "__name__", x)), names[0])
     yield f"## {name} {{#{name}}}"
     yield signature(f"{page}.{name}", value)
     yield prose(value if value.__doc__ else getattr(NAMESPACES[page], snake_case(name), value))  # a loss is its formula
-    base = next((x for x in getattr(value, "__mro__", ())[1:] if x in CLASSES), object)
-    aliases = ", ".join(f"`{x}`" for x in names if x != name)
-    yield f"Extends {CLASSES.get(base)}. " * (base in CLASSES) + f"Also named {aliases}." * bool(aliases)
-    for method, function in methods(value, base) if inspect.isclass(value) else ():
-        yield f"### {method} {{#{name}.{method}}}"
-        yield signature(f"{name}.{method}", function)
-        yield prose(function) if function.__doc__ else ""
+    added = dict(methods(value)) if inspect.isclass(value) else {}
+    bare = [key for key, x in added.items() if not callable(x) and not x.__doc__]
+    notes = {
+        "Extends": CLASSES.get(public_base(value)),
+        "Also named": ", ".join(f"`{x}`" for x in names if x != name),
+        "Has": ", ".join(f"`{x}`" for x in bare),
+    }
+    yield " ".join(f"{label} {text}." for label, text in notes.items() if text)
+    for key, method in added.items():
+        if key not in bare:
+            yield f"### {key} {{#{name}.{key}}}"
+            yield signature(f"{name}.{key}", method)
+            yield prose(method) if method.__doc__ else ""
 
 
 def reference(page: str, module: ModuleType) -> str:

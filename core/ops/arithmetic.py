@@ -14,6 +14,12 @@ from lamella.core.graph.symbolic import deferrable
 from lamella.core.sparse import SparseTensor, on_values, scaled
 from lamella.core.tensor import Tensor
 
+_NOT_IN_NUMPY = {
+    "divide_no_nan": "`x1 / x2`, or 0 where `x2` is 0",
+    "erf": "The error function",
+    "rsqrt": "`1 / sqrt(x)`",
+}
+
 
 def _lift(
     name: str, formula: Callable[..., Any], convert: Callable[..., list[Tensor]] = promoted, arity: int = 1
@@ -31,7 +37,7 @@ def _lift(
 
     function: Callable[..., Tensor] = unary if arity == 1 else bitwise if name.startswith("bitwise") else binary
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`{name}`, element by element."
+    function.__doc__ = f"{_NOT_IN_NUMPY.get(name, f'As `numpy.{name}`')}, element by element."
     return deferrable(function)
 
 
