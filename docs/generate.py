@@ -16,6 +16,7 @@ import lamella
 from lamella.core.naming import snake_case
 
 ROOT = Path(__file__).parent.parent
+WIDE = "---\nhide: [toc]\n---\n"
 EXAMPLES = sorted(ROOT.glob("examples/[a-z]*"))
 
 
@@ -130,9 +131,9 @@ def reference(page: str, module: ModuleType) -> str:
 
 def example(path: Path) -> str:
     """A script, or a folder of them."""
-    scripts = sorted(path.glob("*.py")) or [path]
-    parts = (f"## {x.relative_to(ROOT).as_posix()}\n\n````python\n{x.read_text('utf-8')}````" for x in scripts)
-    return "\n\n".join([f"# {path.name}", *parts])
+    if path.is_dir():
+        return "\n\n".join([f"# {path.name}/", *("#" + example(script) for script in sorted(path.glob("*.py")))])
+    return f"# {path.name}\n\n````python\n{path.read_text('utf-8')}````"
 
 
 def on_config(config: MkDocsConfig) -> None:
@@ -141,8 +142,8 @@ def on_config(config: MkDocsConfig) -> None:
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    pages = {"index.md": (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")}
-    pages |= {f"examples/{path.stem}.md": example(path) for path in EXAMPLES}
+    pages = {"index.md": WIDE + (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")}
+    pages |= {f"examples/{path.stem}.md": WIDE * path.is_file() + example(path) for path in EXAMPLES}
     pages |= {f"reference/{page}.md": reference(page, module) for page, module in NAMESPACES.items()}
     for path, text in pages.items():
         files.append(File.generated(config, path, content=text))
