@@ -3,7 +3,6 @@
 import configparser
 import doctest
 import importlib
-import inspect
 import os
 import pkgutil
 import re
@@ -14,8 +13,6 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
-
-import lamella
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["core", "layers", "optim", "models"]
@@ -94,10 +91,9 @@ def test_the_site_builds_with_every_public_name_and_needs_no_other_host(tmp_path
     pages = {page.relative_to(tmp_path).as_posix(): page.read_text("utf-8") for page in tmp_path.rglob("*.html")}
     for name, html in pages.items():
         assert not re.findall(r"""<(?!a )\w+ [^>]*(?:src|href)=["'](?:https?:)?//[^>]*""", html), name
-    for namespace in filter(inspect.ismodule, (getattr(lamella, name) for name in lamella.__all__)):
-        html = pages[f"reference/{namespace.__name__.rpartition('.')[2]}.html"]
-        listed = {name.partition(".")[0] for name in re.findall(r'(?:<h2 id="|<code>)([\w.]+)', html)}
-        assert set(namespace.__all__) <= listed
+    for namespace in "layers", "models", *(path.stem for path in ROOT.glob("api/[a-z]*") if path.suffix != ".typed"):
+        names = re.findall(r'(?:<h2 id="|<code>)(\w+)', pages[f"reference/{namespace}.html"])
+        assert set(importlib.import_module(f"lamella.{namespace}").__all__) <= set(names)
 
 
 def test_the_demo_meets_its_gate_on_the_compiled_path(compiled, capsys):
