@@ -93,8 +93,9 @@ def methods(cls: type) -> Iterator[tuple[str, Any]]:
     base, fields = public_base(cls), {p.name for p in parameters(cls)}
     for name in dir(cls):
         found = inspect.getattr_static(cls, name)
-        inherited = found is inspect.getattr_static(base, name, None)
-        if isinstance(found, FunctionType | property | classmethod) and name[0] != "_" and not inherited:
+        owner = next((x for x in cls.__mro__ if name in vars(x)), object)
+        own = owner not in base.__mro__ and owner.__module__.startswith("lamella")  # not scikit-learn's
+        if isinstance(found, FunctionType | property | classmethod) and name[0] != "_" and own:
             value = getattr(cls, name)
             new = not hasattr(base, name) and name not in fields
             if new or value.__doc__ or (name == "call" and len(parameters(value)) > 2):
