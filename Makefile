@@ -2,10 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: bench demo test test-all lint
+.PHONY: bench demo docs test test-all lint
 
 demo: .venv/demo
 	$(BIN)/python examples/maxout_digits.py
+
+# `.venv/bin/mkdocs serve` then shows it, with search.
+docs: .venv/docs
+	$(BIN)/python -m mkdocs build --strict
 
 test: .venv/test
 	$(BIN)/python -m pytest -n auto -m "not slow"
@@ -28,6 +32,6 @@ lint: .venv/lint
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-.venv/bench .venv/demo .venv/test .venv/lint: .venv/%: setup.cfg .venv/pyvenv.cfg
+.venv/bench .venv/demo .venv/docs .venv/test .venv/lint: .venv/%: setup.cfg .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -51,6 +51,12 @@ nav:
           - keras-files.md
       - Hardware:
           - gpu.md
+          - precision.md
+          - distribution.md
+      - Other tools:
+          - export.md
+          - scikit-learn.md
+          - plots.md
   - Layers:
       - Everyday:
           - Convolution and pooling: convolution.md

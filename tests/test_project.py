@@ -3,6 +3,7 @@
 import configparser
 import doctest
 import importlib
+import inspect
 import os
 import pkgutil
 import re
@@ -46,6 +47,14 @@ def test_imports_point_down(folder, allowed):
 def test_importing_loads_nothing_heavy():
     heavy = "{'llvmlite', 'h5py', 'scipy', 'rich', 'cupy', 'keras'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", f"import sys, lamella; assert not {heavy}, {heavy}"], check=True)
+
+
+def test_public_functions_have_docstrings():
+    namespaces = [
+        importlib.import_module(name) for name in MODULES if name.split(".")[1:2] not in (["core"], ["optim"])
+    ]
+    public = {getattr(module, name) for module in namespaces for name in vars(module).get("__all__", ())}
+    assert not {x.__name__ for x in public if inspect.isfunction(x) and not x.__doc__}
 
 
 def test_docstring_examples():
