@@ -181,6 +181,31 @@ class Model(Trainer):
 
         save_model(self, filepath, overwrite)
 
+    def export(
+        self,
+        filepath: str | os.PathLike[str],
+        format: str | None = None,
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        *,
+        opset_version: int | None = None,
+    ) -> None:
+        """Writes what the model computes in inference to an ONNX file, which runs without lamella.
+
+        Args:
+            format: "onnx". It may be left out if the name ends in `.onnx`.
+            input_signature: A list with an `InputSpec` or an example, or a structure of them, for each argument of
+                the call. A size of None stays free. By default, the model's inputs, or those of its first call.
+            opset_version: 18, or a later one.
+        """
+        from lamella.models.exporting.model import export
+
+        named = format is None and os.fspath(filepath).endswith(".onnx")
+        require(format == "onnx" or named, "export", "format", format, "'onnx', the only one")
+        export(self, filepath, input_signature, opset_version)
+        if verbose:
+            print(f"Exported {self.name!r} to {os.fspath(filepath)}.")
+
     def save_weights(
         self, filepath: str | os.PathLike[str], overwrite: bool = True, max_shard_size: float | None = None
     ) -> None:

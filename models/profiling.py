@@ -1,7 +1,7 @@
 """Each layer's share of a compiled training step."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
@@ -26,7 +26,7 @@ def _layers(model: Model, prefix: str = "") -> Iterator[tuple[Layer, str]]:
 
 
 @contextmanager
-def _charging(ledger: Ledger, part: Any, method: str, owner: str) -> Iterator[None]:
+def charging(ledger: Ledger, part: Any, method: str, owner: Hashable) -> Iterator[None]:
     own, function = vars(part).get(method), getattr(part, method)
     vars(part)[method] = wraps(function)(ledger.working_for(owner)(function))
     try:
@@ -41,8 +41,8 @@ def profile(model: Model, batch: Data) -> dict[str, float]:
     step = Function(model._train_once, 1, eager=model.run_eagerly)
     with ExitStack() as stack:
         for layer, name in dict(_layers(model)).items():
-            stack.enter_context(_charging(ledger, layer, "call", name))
-        stack.enter_context(_charging(ledger, model.optimizer, "minimize", "optimizer"))
+            stack.enter_context(charging(ledger, layer, "call", name))
+        stack.enter_context(charging(ledger, model.optimizer, "minimize", "optimizer"))
         with using(ledger=ledger), transaction(undo=lambda _: True):
             step.steps(1, batch)
             ledger.ticks.clear()  # the first step also fills the caches
