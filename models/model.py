@@ -168,6 +168,11 @@ class Model(Trainer):
 
         (print_fn or print)(summarize(self, line_length, expand_nested, show_trainable))
 
+    def _repr_html_(self) -> str:
+        from lamella.models.summary import as_html
+
+        return as_html(self)
+
     def profile(self, x: Any, y: Any = None, batch_size: int = 32) -> dict[str, float]:
         """Each layer's share of the time of a training step on the first rows, greatest first. No weight changes."""
         from lamella.models.profiling import profile

@@ -114,9 +114,6 @@ def plot_model(
         expand_nested: Draw the layers of the models inside.
         splines: "ortho" for arrows with right angles, or "curved".
     """
-    path = Path(to_file).expanduser()
-    kind = path.suffix[1:].lower() or "png"
-    require(kind in ("png", "svg", "pdf"), "plot_model", "to_file", to_file, "a name ending in .png, .svg or .pdf")
     require(rankdir in ("TB", "LR"), "plot_model", "rankdir", rankdir, "'TB' or 'LR'")
     require(splines in ("ortho", "curved"), "plot_model", "splines", splines, "'ortho' or 'curved'")
     require(hasattr(model, "_wiring") and model.built, "plot_model", "model", model, "a model that has been built")
@@ -136,10 +133,20 @@ def plot_model(
         return [title, *(f"{name}: {fact}" for name, fact in facts.items() if fact)]
 
     labels = {box: label(box) for box in boxes_of(model, expand_nested)}
-    with optional("matplotlib", "plots").rc_context({"svg.fonttype": "none", "text.usetex": False}):
-        _draw(labels, rankdir == "TB", splines == "curved").savefig(path, format=kind, dpi=dpi)
+    path, kind = save_figure("plot_model", _draw(labels, rankdir == "TB", splines == "curved"), to_file, dpi)
     display = sys.modules.get("IPython.display")
     return {"png": display.Image, "svg": display.SVG}[kind](filename=str(path)) if display and kind != "pdf" else None
+
+
+def save_figure(who: str, figure: Any, to_file: str | os.PathLike[str], dpi: int) -> tuple[Path, str]:
+    """Gives the path and the format. In an SVG, text stays text."""
+    path = Path(to_file).expanduser()
+    kind = path.suffix[1:].lower() or "png"
+    require(kind in ("png", "svg", "pdf"), who, "to_file", to_file, "a name ending in .png, .svg or .pdf")
+    # Hinting would widen small letters, until they left their boxes.
+    with optional("matplotlib", "plots").rc_context({"svg.fonttype": "none", "text.hinting": "none"}):
+        figure.savefig(path, format=kind, dpi=dpi)
+    return path, kind
 
 
 def _draw(labels: dict[Box, list[str]], downward: bool, curved: bool) -> Any:
@@ -162,7 +169,7 @@ def _draw(labels: dict[Box, list[str]], downward: bool, curved: bool) -> Any:
             style = {"size": FONT, "family": "monospace", "color": "black", "ha": "center", "va": "center_baseline"}
             for i, line in enumerate(lines):
                 down = LINE * (i - (len(lines) - 1) / 2)
-                axes.text(x, y + down, line, weight="normal" if i else "bold", parse_math=False, **style)
+                axes.text(x, y + down, line, weight="normal" if i else "bold", parse_math=False, usetex=False, **style)
         for source in box.sources:
             # Arrows from different boxes turn at different heights and arrive apart, so that none hides another.
             above = rows[source.row]

@@ -1,10 +1,11 @@
-"""The table that `Model.summary` prints."""
+"""The table that `Model.summary` prints, and that a notebook shows."""
 
 import io
 import math
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from html import escape
 
 from rich import box
 from rich.console import Console
@@ -43,12 +44,20 @@ def _rows(model: Model, expand_nested: bool, depth: int = 0) -> Iterator[dict[st
             yield from _rows(layer, expand_nested, depth + 1)
 
 
+def _headers(model: Model, show_trainable: bool) -> list[str]:
+    branches = bool(model._wiring) and not isinstance(model, Sequential)
+    return ["Layer (type)", "Output Shape", "Param #", *["Connected to"] * branches, *["Trainable"] * show_trainable]
+
+
+def _totals(model: Model) -> list[str]:
+    groups = {"Trainable": model.trainable_weights, "Non-trainable": model.non_trainable_weights}
+    if model.optimizer and model.optimizer.built:
+        groups["Optimizer"] = model.optimizer.variables
+    return [_total(*group) for group in ({"Total": [x for group in groups.values() for x in group]} | groups).items()]
+
+
 def summarize(model: Model, width: int | None, expand_nested: bool, show_trainable: bool) -> str:
-    headers = ["Layer (type)", "Output Shape", "Param #"]
-    if model._wiring and not isinstance(model, Sequential):
-        headers.append("Connected to")
-    if show_trainable:
-        headers.append("Trainable")
+    headers = _headers(model, show_trainable)
     lines = box.HEAVY_HEAD if "utf" in (getattr(sys.stdout, "encoding", None) or "utf").lower() else box.ASCII
     table = Table(
         *(Column(name, justify="right" if name == "Param #" else "left", overflow="fold") for name in headers),
@@ -60,12 +69,24 @@ def summarize(model: Model, width: int | None, expand_nested: bool, show_trainab
     Console(file=text, width=width or shutil.get_terminal_size().columns, force_jupyter=False, color_system=None).print(
         table
     )
+    return "\n".join([f'Model: "{model.name}"', text.getvalue().rstrip("\n"), *_totals(model)])
 
-    groups = {"Trainable": model.trainable_weights, "Non-trainable": model.non_trainable_weights}
-    if model.optimizer and model.optimizer.built:
-        groups["Optimizer"] = model.optimizer.variables
-    totals = [
-        _total(label, variables)
-        for label, variables in ({"Total": [x for group in groups.values() for x in group]} | groups).items()
-    ]
-    return "\n".join([f'Model: "{model.name}"', text.getvalue().rstrip("\n"), *totals])
+
+def as_html(model: Model) -> str:
+    """It takes the notebook's own colours. The classes keep MathJax from reading `$` in a name."""
+    headers = _headers(model, show_trainable=False)
+
+    def row(tag: str, texts: Sequence[str]) -> str:
+        sides = ("right" if name == "Param #" else "left" for name in headers)
+        style = "padding: 0.2em 0.8em; white-space: pre-wrap; text-align: "
+        cells = (f'<{tag} style="{style}{side}">{escape(x)}</{tag}>' for side, x in zip(sides, texts, strict=True))
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(row("td", [facts[name] for name in headers]) for facts in _rows(model, expand_nested=True))
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore">'
+        f"<p><b>{escape(model.name)}</b> ({escape(type(model).__name__)})</p>"
+        '<div style="max-height: 32em; overflow: auto"><table style="margin: 0; table-layout: auto">'
+        f"<thead>{row('th', headers)}</thead><tbody>{body}</tbody></table></div>"
+        f"<p>{'<br/>'.join(_totals(model))}</p></div>"
+    )

@@ -1,7 +1,8 @@
 """Code that runs at the boundaries of training, its epochs and its batches."""
 
 import math
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from lamella.core.errors import ArgumentError, require, unknown
@@ -83,16 +84,29 @@ class Callback:
 class History(Callback):
     """What `fit` returns: `history` maps each name to its value after every epoch, and `epoch` lists those."""
 
-    _backed_up = "history", "epoch"
+    _backed_up = "history", "epoch", "_logged"
 
     def __init__(self) -> None:
         self.history: dict[str, list[Any]] = {}
         self.epoch: list[int] = []
+        self._logged: dict[str, list[int]] = {}  # each name's own epochs: validation may skip some
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self.epoch.append(epoch)
         for name, value in (logs or {}).items():
             self.history.setdefault(name, []).append(value)
+            self._logged.setdefault(name, []).append(epoch)
+
+    def plot(self, to_file: str | os.PathLike[str] | None = None, metrics: Sequence[str] | None = None) -> Any:
+        """Draws a panel for each metric, with its training and validation values. Returns Matplotlib's axes.
+
+        Args:
+            to_file: A PNG, SVG or PDF file. Without one, a notebook shows the figure, and so does `pyplot.show()`.
+            metrics: The names to draw, without `val_`. By default, all.
+        """
+        from lamella.models.curves import plot_history
+
+        return plot_history(self, to_file, metrics)
 
 
 class TerminateOnNaN(Callback):

@@ -1,7 +1,7 @@
 """The ONNX form of each primitive.
 
 A rule takes the translation, the primitive, the tensor that it gives and its operands' values. The result may have
-a wider type. For a primitive with several results, it takes the indices of those that are read, and maps them to values.
+a wider type. For a primitive with several results, it takes the indices that are read, and maps them to values.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.dims import Shape, product, symbol, symbols
-from lamella.core.dtypes import INTEGERS
+from lamella.core.dtypes import INTEGERS, is_float
 from lamella.core.graph.scan import Scan
 from lamella.core.scalar import Scalar, walk
 from lamella.core.tensor import Tensor
@@ -165,7 +165,11 @@ def _reduce(to: Translation, op: p.Reduce, y: Tensor, x: Value) -> Value:
     if op.combine is p.AND:
         return node("Equal", over_axes("ReduceSum", node("Not", x)), 0)
     kinds = {p.ADD: "Sum", p.OR: "Sum", p.MULTIPLY: "Prod", p.MAXIMUM: "Max", p.MINIMUM: "Min"}
-    return over_axes(f"Reduce{kinds[op.combine]}", x)
+    result = over_axes(f"Reduce{kinds[op.combine]}", x)
+    if op.combine in (p.MAXIMUM, p.MINIMUM) and is_float(x.dtype):  # ONNX lets these skip a NaN
+        total = over_axes("ReduceSum", node("Abs", wide(x)))
+        return node("Where", node("Equal", total, total), result, total)
+    return result
 
 
 def _contract(to: Translation, op: p.Contract, y: Tensor, a: Value, b: Value) -> Value:
@@ -248,4 +252,4 @@ RULES: dict[type, Callable[..., Any]] = {
     p.Check: _check,
     Scan: _scan,
 }
-"""A subclass has its parent's rule. `Eigenvectors` has none."""
+"""A subclass has its parent's rule. `Eigenvectors` and `AllReduce`, which only training uses, have none."""

@@ -84,7 +84,11 @@ def shaken(model):
 @pytest.mark.parametrize("name", "tabular maxout convnet resnet stacked_lstm forecaster neural_gpu transformer".split())
 def test_the_benchmark_models(name, exported):
     job = getattr(workloads, name)(lamella)
+    for layer in job.model.layers:
+        for update, _, _ in getattr(layer, "convs", ()):  # or the Neural GPU would forget its input
+            update.bias.assign_add(3)
     run = exported(shaken(job.model), [job.x[:2]])
+    assert np.ptp(run(job.x[:5])[0], axis=0).max() > 1e-3
     for rows in 1, 5:
         assert_agree(run, job.model, job.x[:rows])
     kinds = {node.op_type for node in run.graph.node}
@@ -148,9 +152,20 @@ def test_each_elementwise_primitive_at_the_edges(op, dtype, exported):
 
 
 def test_every_primitive_has_a_rule():
+    def has_rule(kind):
+        return rules.RULES.keys() & set(kind.__mro__)
+
     kinds = {x for m in (p, scan) for x in vars(m).values() if inspect.isclass(x) and issubclass(x, Op)}
-    lacking = {kind for kind in kinds if not rules.RULES.keys() & set(kind.__mro__)}
-    assert lacking == {Op, p.View, p.Product, p.Several} | {p.Eigenvectors}
+    lacking = {kind.__name__ for kind in kinds - {Op, p.View, p.Product, p.Several} if not has_rule(kind)}
+    assert lacking <= {"Eigenvectors", "AllReduce"}  # only training uses them
+
+
+def test_a_nan_wins_a_reduction_and_infinities_stay(exported):
+    def extremes(x):
+        return ops.max(x, 1), ops.min(x, 1), ops.argmax(x, 1)
+
+    x = np.float32([[np.nan, 1, 2], [1, np.nan, 2], [1, 2, np.nan], [np.inf, 0, -np.inf], [1, 3, 2]])
+    assert_agree(exported(extremes, [x]), extremes, x)
 
 
 def padded(lengths, features):
@@ -240,7 +255,7 @@ def test_float64_stays_float64(exported):
 def test_an_id_out_of_range_fails_the_run_and_names_the_layer(bad, exported):
     run = exported(Sequential([Input((2,), dtype="int32"), layers.Embedding(5, 3, name="words")]))
     run(np.int32([[0, 4]]))
-    with pytest.raises(Refused, match="Embedding 'words' .* out of range"):
+    with pytest.raises(Refused, match=r"Embedding 'words' .* out of range"):
         run(np.int32([[0, 1], [2, bad]]))
 
 
@@ -353,7 +368,7 @@ def test_what_a_file_cannot_hold_is_refused(function, error, message, path):
 
 
 def test_a_stateful_layer_is_refused(path):
-    with pytest.raises(ValueError, match="GRU 'memory' .* keeps no state"):
+    with pytest.raises(ValueError, match=r"GRU 'memory' .* keeps no state"):
         Sequential([Input((3, 2), batch_size=2), layers.GRU(2, stateful=True, name="memory")]).export(path)
 
 
