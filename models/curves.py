@@ -35,8 +35,8 @@ def plot_history(history: History, to_file: str | os.PathLike[str] | None, metri
     for position, name in enumerate(names, 1):
         axes, keys = figure.add_subplot(rows, columns, position), []
         for prefix, style in STYLES.items():
-            if (y := logs.get(prefix + name)) is not None:
-                epochs = history._logged.get(prefix + name, ())
+            if prefix + name in logs:
+                y, epochs = logs[prefix + name], history._logged.get(prefix + name, ())
                 x = np.add(epochs if len(epochs) == len(y) else range(len(y)), 1)  # the user may have edited `history`
                 keys += axes.plot(x, y.reshape(len(y), -1), markersize=3.5 * (len(y) <= MOST_MARKS), **style)[:1]
         axes.set_title(name, parse_math=False, usetex=False)

@@ -50,6 +50,9 @@ def _afresh(model: Model) -> Model:
 
 
 class _Estimator(base.BaseEstimator):
+    model_: Any
+    _one_target = False
+
     def __init__(
         self,
         model: Any,
@@ -81,7 +84,7 @@ class _Estimator(base.BaseEstimator):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **kwargs: Any) -> Self:
         """Trains `model_`, and keeps what its `fit` returns as `history_`. Other arguments go to `Model.fit`."""
         if first := not (self.warm_start and hasattr(self, "model_")):
-            vars(self).pop("model_", None)  # if this fails, the old model must not be read with the new classes
+            self.__dict__.pop("model_", None)  # if this fails, the old model must not be read with the new classes
         options = {"verbose": 0} | (self.fit_kwargs or {}) | kwargs
         X, y = self._data(X, y, first)
         if sample_weight is not None:
@@ -98,6 +101,7 @@ class _Estimator(base.BaseEstimator):
 
     def _new_model(self, X: Any, y: Any) -> Any:
         who = type(self).__name__
+        model: Model | None
         if isinstance(self.model, Model):
             require(not self.model_kwargs, who, "model_kwargs", self.model_kwargs, "None, unless `model` is a function")
             model = copy.deepcopy(self.model) if self.warm_start else _afresh(self.model)

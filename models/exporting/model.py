@@ -98,7 +98,7 @@ def _specs(model: Model, arguments: Sequence[Any], used: Counter[str]) -> dict[s
     declared = model._declared_inputs() if len(model._declared_inputs()) == len(leaves) else []
     specs = {}
     for i, (path, x) in enumerate(leaves.items()):
-        shape = getattr(x, "shape", None)
+        shape: Any = getattr(x, "shape", None)
         require(shape is not None, "export", "input_signature", x, "an `InputSpec` with a shape, or a tensor")
         example = isinstance(x, Tensor | np.ndarray)
         shape = (None, *shape[1:])[: len(shape)] if example else shape
