@@ -168,6 +168,11 @@ class Model(Trainer):
 
         (print_fn or print)(summarize(self, line_length, expand_nested, show_trainable))
 
+    def _repr_html_(self) -> str:
+        from lamella.models.summary import as_html
+
+        return as_html(self)
+
     def profile(self, x: Any, y: Any = None, batch_size: int = 32) -> dict[str, float]:
         """Each layer's share of the time of a training step on the first rows, greatest first. No weight changes."""
         from lamella.models.profiling import profile
@@ -180,6 +185,31 @@ class Model(Trainer):
         from lamella.models.saving.archive import save_model
 
         save_model(self, filepath, overwrite)
+
+    def export(
+        self,
+        filepath: str | os.PathLike[str],
+        format: str | None = None,
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        *,
+        opset_version: int | None = None,
+    ) -> None:
+        """Writes what the model computes in inference to an ONNX file, which runs without lamella.
+
+        Args:
+            format: "onnx". It may be left out if the name ends in `.onnx`.
+            input_signature: A list with an `InputSpec` or an example, or a structure of them, for each argument of
+                the call. A size of None stays free. By default, the model's inputs, or those of its first call.
+            opset_version: 18, or a later one.
+        """
+        from lamella.models.exporting.model import export
+
+        named = format is None and os.fspath(filepath).endswith(".onnx")
+        require(format == "onnx" or named, "export", "format", format, "'onnx', the only one")
+        export(self, filepath, input_signature, opset_version)
+        if verbose:
+            print(f"Exported {self.name!r} to {os.fspath(filepath)}.")
 
     def save_weights(
         self, filepath: str | os.PathLike[str], overwrite: bool = True, max_shard_size: float | None = None
