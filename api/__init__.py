@@ -3,6 +3,7 @@
 from lamella import (
     _left_out, activations, backend, callbacks, config, constraints, datasets, errors, initializers, layers, losses,
     metrics, mixed_precision, models, ops, optimizers, preprocessing, random, regularizers, saving, tree, utils,
+    wrappers,
 )
 from lamella.core.compiler.jit import jit
 from lamella.core.device import device
@@ -34,5 +35,5 @@ __all__ = [
     "SparseTensor", "Tensor", "Variable", "activations", "backend", "callbacks", "check_gradients", "config",
     "constraints", "custom_gradient", "datasets", "device", "errors", "grad", "initializers", "jacobian", "jit",
     "layers", "losses", "metrics", "mixed_precision", "models", "name_scope", "ops", "optimizers", "preprocessing",
-    "random", "regularizers", "saving", "tree", "utils", "value_and_grad", "version", "vmap",
+    "random", "regularizers", "saving", "tree", "utils", "value_and_grad", "version", "vmap", "wrappers",
 ]
