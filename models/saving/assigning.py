@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from lamella.core import tree
 from lamella.core.errors import DamagedFileError, ShapeError
 from lamella.core.holder import Holder
 from lamella.core.random import SeedGenerator
@@ -20,6 +19,7 @@ from lamella.models.model import Model
 from lamella.models.saving.arrays import fill, read_arrays, read_store
 from lamella.models.saving.durable import uninterrupted
 from lamella.models.saving.optimizers import optimizer_state
+from lamella.models.saving.vocabularies import keeps_vocabulary
 from lamella.optim.optimizer import Optimizer
 
 
@@ -91,14 +91,8 @@ class Load:
                 self.skipped[holder] = f"{holder} was left as it is: {str(error).splitlines()[0]}"
 
     def _keep_vocabularies(self) -> None:
-        """The weights of a layer that was skipped go with the vocabulary that feeds it now."""
-
-        def feeding(call: Any) -> list[Any]:
-            return [x.origin for x in call.inputs if x.origin and not getattr(x.origin.function, "weights", None)]
-
-        calls = [call for layer in self.skipped for call in getattr(layer, "_calls", ())]
-        for x in (call.function for call in tree.topological(calls, feeding)):
-            if isinstance(x, Lookup) and x in self.updates and x.vocabulary_size() > len(x._special):
+        for x in [x for x in self.updates if isinstance(x, Lookup) and x.get_vocabulary(False)]:
+            if keeps_vocabulary(self.model, x, self.skipped, self.path):
                 del self.updates[x]
                 self.skipped[x] = f"{x} was left as it is, like the layer that it feeds."
 
@@ -114,7 +108,8 @@ class Load:
             if not learned and isinstance(holder, Lookup):
                 read = self.assets.get(f"{name.removesuffix('vars')}vocabulary.txt")
                 learned = holder._learned_by_keras(read() if read else None, read_store(group))
-            self.updates |= {holder: holder._relearn(learned)} if learned else {}
+            if learned and learned != holder._learned():
+                self.updates[holder] = holder._relearn(learned)
         self.values |= values
 
     def _load_own(self, layer: Any, group: Any, name: str) -> None:

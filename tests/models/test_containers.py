@@ -381,3 +381,41 @@ def test_a_file_from_keras_is_read_through_once(path, keras, monkeypatch):
     monkeypatch.setattr("lamella.models.saving.durable.blocks", lambda file: passes.append(file) or ())
     Sequential([Input((2,)), layers.Dense(1)]).load_weights(path)
     assert len(passes) == 1
+
+
+class Tagger(Model):
+    """No wiring shows what its lookups feed."""
+
+    def __init__(self, words, rows, units):
+        super().__init__()
+        self.words, self.tags = layers.IntegerLookup(vocabulary=words), layers.IntegerLookup(vocabulary=[0])
+        self.word_table, self.tag_table = layers.Embedding(rows, 2), layers.Embedding(2, 2)
+        self.head = layers.Dense(units)
+        self(np.ones((1, 2), "int32"))
+
+    def call(self, x):
+        return self.head(self.word_table(self.words(x)) + self.tag_table(self.tags(x)))
+
+
+def nested_tagger(words, rows, units):
+    inner = Sequential([Input((2,), dtype="int32"), layers.Embedding(rows, 2), layers.Dense(units)])
+    return Sequential([Input((2,), dtype="int32"), layers.IntegerLookup(vocabulary=words), inner])
+
+
+@pytest.mark.parametrize("make", [Tagger, nested_tagger])
+@pytest.mark.parametrize(("words", "units", "expected"), [([7, 8], 2, [7, 8]), ([7, 8, 9], 5, [1, 2, 3])])
+def test_a_vocabulary_goes_with_its_table_where_no_wiring_joins_them(make, words, units, expected, path):
+    make([1, 2, 3], 4, 2).save_weights(path)
+    with pytest.warns(UserWarning, match="in part"):
+        (model := make(words, len(words) + 1, units)).load_weights(path, skip_mismatch=True)
+    lookup = next(layer for layer in model.layers if isinstance(layer, layers.IntegerLookup))
+    assert lookup.get_vocabulary(False) == expected
+
+
+def test_a_vocabulary_that_may_go_with_a_skipped_layer_or_a_loaded_one_is_refused(path):
+    Tagger([1, 2, 3], 4, 2).save_weights(path)
+    before = (model := Tagger([7], 2, 2)).get_weights()  # either table could be that of the words
+    with pytest.raises(ValueError, match=r"another vocabulary for IntegerLookup.*would be skipped.*would be loaded"):
+        model.load_weights(path, skip_mismatch=True)
+    assert_same(model.get_weights(), before)
+    assert model.words.get_vocabulary(False) == [7]
