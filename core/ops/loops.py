@@ -97,7 +97,8 @@ def _scan(who: str, f: Step, init: Any, xs: Any, length: Any = None, **options: 
         after, y = _pair(who, f(before, x))
         return alike(who, before, after), tensors(y)
 
-    if current.trace:
+    # Work that is hoisted out of a loop with no steps would give a gradient of 0 times its slope, which may be NaN.
+    if current.trace and (not current.tapes or assume_nonnegative(length - 1)):
         return traced_loop(current.trace, in_parts(step), carry, xs, length, None, **options)
     if length == 0:
         with using(trace=Trace()):

@@ -330,3 +330,20 @@ def test_a_size_that_depends_on_data_needs_no_new_code(compiled):
         lamella.jit(lambda x: ops.max(ops.flatnonzero(x)))(np.zeros(3))
     with pytest.warns(errors.EagerWarning, match="depends on data"):
         assert lamella.jit(lambda x: len(ops.flatnonzero(x)))(np.float32([1, 0, 2])).item() == 2
+
+
+def scanned_logarithm(w, xs):
+    return ops.scan(lambda total, x: (total + x * ops.log(w), None), 3 * w, xs)[0]
+
+
+def mapped_logarithm(w, xs):
+    return 3 * w + ops.sum(ops.vectorized_map(lambda x: x * ops.log(w), xs))
+
+
+@pytest.mark.parametrize("function", [scanned_logarithm, mapped_logarithm])
+@pytest.mark.parametrize("lengths", [[0], [2, 3, 0, 4]], ids=["fixed", "varying"])
+def test_a_loop_of_no_steps_adds_nothing_to_a_gradient(function, lengths):
+    slope = lamella.jit(grad(function))
+    for length in lengths:
+        w = ops.array(2.0 if length else 0.0)
+        assert_close(slope(w, ops.ones(length)), 3 + length / 2)
