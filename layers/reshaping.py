@@ -7,6 +7,7 @@ from lamella.core import ops
 from lamella.core.convert import as_tensor
 from lamella.core.dims import product, same, static
 from lamella.core.errors import ShapeError, require
+from lamella.core.sparse import SparseTensor
 from lamella.core.tensor import Tensor
 from lamella.layers.input_spec import InputSpec
 from lamella.layers.layer import Layer
@@ -22,9 +23,13 @@ class Flatten(Layer):
         self.data_format = ops.as_data_format(self, self.data_format)
 
     def call(self, inputs: Tensor) -> Tensor:
-        if self.data_format == "channels_first" and inputs.ndim > 1:
-            inputs = ops.moveaxis(inputs, 1, -1)
-        return ops.reshape(inputs, (inputs.shape[0], product(inputs.shape[1:])))
+        shape, axes = (inputs.shape[0], product(inputs.shape[1:])), list(range(1, inputs.ndim))
+        if self.data_format == "channels_first":
+            axes = axes[1:] + axes[:1]
+        if isinstance(inputs, SparseTensor):
+            indices = ops.stack([inputs.indices[:, 0], inputs.places(axes)], 1)
+            return SparseTensor.unchecked(indices, inputs.values, shape)
+        return ops.reshape(ops.transpose(inputs, (0, *axes)) if axes != sorted(axes) else inputs, shape)
 
 
 class Reshape(Layer):

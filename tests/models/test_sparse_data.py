@@ -149,3 +149,13 @@ def test_bad_data_is_named_and_trains_nothing():
         model.predict(sparse.csr_array(X[:, :5]), verbose=0)
     with pytest.raises(ValueError, match="0 rows"):
         model.train_on_batch(sparse.csr_array(X[:0]), Y[:0])
+
+
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+def test_flatten_keeps_a_batch_sparse(data_format, run):
+    dense, layer = X.reshape(22, 2, 3, 2).astype("float32"), layers.Flatten(data_format)
+    y = run(layer, lamella.SparseTensor(np.argwhere(dense), dense[dense != 0], dense.shape))
+    assert isinstance(y, lamella.SparseTensor)
+    assert_allclose(
+        y.numpy(), (np.moveaxis(dense, 1, -1) if layer.data_format == "channels_first" else dense).reshape(22, 12)
+    )
