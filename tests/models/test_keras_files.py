@@ -303,3 +303,39 @@ def test_keras_opens_a_model_without_an_input_that_was_loaded_or_cloned(tmp_path
     for again in load_model(path), lamella.models.clone_model(model):
         again.save(path)
         assert_close(np.asarray(keras.saving.load_model(path)(x)), again(x))
+
+
+def recurrent_stack(L):
+    return [L.Embedding(5, 4, "he_normal", mask_zero=True), L.LSTM(3, return_sequences=True), L.GRU(2)]
+
+
+def nested(kind):
+    inner, ids = recurrent_stack(layers), Input((3,), dtype="int32")
+    inner = Sequential(inner) if kind == "sequential" else lamella.Model(ids, inner[2](inner[1](inner[0](ids))))
+    return Sequential([Input((3,), dtype="int32"), inner])
+
+
+def subclassed(framework, passes_mask):
+    class Tagger(framework.Model):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.table, self.first, self.second = recurrent_stack(framework.layers)
+
+        def call(self, x):
+            given = {"mask": framework.ops.not_equal(x, 0)} if passes_mask else {}
+            return self.second(self.first(self.table(x)), **given)
+
+    return Tagger
+
+
+@pytest.mark.parametrize(
+    ("kind", "agrees"), [("functional", True), ("sequential", False), ("passes", True), ("relies", False)]
+)
+def test_the_masks_of_nested_and_subclassed_models_in_keras_are_as_documented(kind, agrees, tmp_path, keras):
+    x = np.array([[1, 2, 3], [3, 0, 0]], "int32")
+    model = subclassed(lamella, kind == "passes")() if kind in ("passes", "relies") else nested(kind)
+    ours = model(x).numpy()
+    model.save(path := tmp_path / "m.keras")
+    theirs = np.asarray(keras.saving.load_model(path, {"Tagger": subclassed(keras, kind == "passes")})(x))
+    assert_close(theirs[0], ours[0])  # the row without padding
+    assert np.allclose(theirs[1], ours[1], atol=1e-5) == agrees
