@@ -328,6 +328,7 @@ def subclassed(framework, passes_mask):
     return Tagger
 
 
+@pytest.mark.filterwarnings("ignore:.*destroy the mask")
 @pytest.mark.parametrize(
     ("kind", "agrees"), [("functional", True), ("sequential", False), ("passes", True), ("relies", False)]
 )
