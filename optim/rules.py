@@ -16,11 +16,6 @@ def _require_fractions(optimizer: Optimizer, *names: str) -> None:
         require(0 <= value <= 1, optimizer, name, value, "a number from 0 to 1")
 
 
-def _require_betas(optimizer: "Adam | Adamax | Nadam") -> None:
-    for name, beta in ("beta_1", optimizer.beta_1), ("beta_2", optimizer.beta_2):
-        require(0 <= beta < 1, optimizer, name, beta, "a number from 0 up to, and not including, 1")
-
-
 @registry.add
 class SGD(Optimizer):
     """`velocity = momentum * velocity - rate * gradient`, which is added to the weight."""
@@ -72,26 +67,36 @@ class RMSprop(Optimizer):
         return change, new
 
 
-@registry.add
-class Adam(Optimizer):
-    """Steps by the gradient's running mean over the root of its running mean square (Kingma and Ba, 2015)."""
+class _Moments(Optimizer):
+    """Keeps the gradient's running mean, and a running measure of its size."""
 
     learning_rate: Any = 0.001
     beta_1: float = 0.9
     beta_2: float = 0.999
     epsilon: float = 1e-7
-    amsgrad: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_betas(self)
+        for name, beta in ("beta_1", self.beta_1), ("beta_2", self.beta_2):
+            require(0 <= beta < 1, self, name, beta, "a number from 0 up to, and not including, 1")
+
+
+def _moved(average: Any, value: Any, beta: float) -> Any:
+    return average + (value - average) * (1 - beta)
+
+
+@registry.add
+class Adam(_Moments):
+    """Steps by the gradient's running mean over the root of its running mean square (Kingma and Ba, 2015)."""
+
+    amsgrad: bool = False
 
     def slot_groups(self) -> list[tuple[str, ...]]:
         return [("momentum", "velocity"), *[("velocity_hat",)] * self.amsgrad]
 
     def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
-        mean = slots["momentum"] + (gradient - slots["momentum"]) * (1 - self.beta_1)
-        power = slots["velocity"] + (gradient * gradient - slots["velocity"]) * (1 - self.beta_2)
+        mean = _moved(slots["momentum"], gradient, self.beta_1)
+        power = _moved(slots["velocity"], gradient * gradient, self.beta_2)
         new = {"momentum": mean, "velocity": power}
         if self.amsgrad:
             power = new["velocity_hat"] = ops.maximum(slots["velocity_hat"], power)
@@ -113,39 +118,24 @@ class AdamW(Adam):
 
 
 @registry.add
-class Adamax(Optimizer):
+class Adamax(_Moments):
     """Steps by the gradient's running mean over the fading maximum of its size (Kingma and Ba, 2015)."""
-
-    learning_rate: Any = 0.001
-    beta_1: float = 0.9
-    beta_2: float = 0.999
-    epsilon: float = 1e-7
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require_betas(self)
 
     def slot_groups(self) -> list[tuple[str, ...]]:
         return [("momentum", "norm")]
 
     def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
-        mean = slots["momentum"] + (gradient - slots["momentum"]) * (1 - self.beta_1)
+        mean = _moved(slots["momentum"], gradient, self.beta_1)
         peak = ops.maximum(self.beta_2 * slots["norm"], ops.abs(gradient))
         return rate * mean / ((1 - self.beta_1**step) * (peak + self.epsilon)), {"momentum": mean, "norm": peak}
 
 
 @registry.add
-class Nadam(Optimizer):
+class Nadam(_Moments):
     """Adam with Nesterov's momentum, which rises from half of `beta_1` (Dozat, 2016)."""
-
-    learning_rate: Any = 0.001
-    beta_1: float = 0.9
-    beta_2: float = 0.999
-    epsilon: float = 1e-7
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_betas(self)
         self._product = self._create(1.0, (), None, False, "momentum_product")
         self._starts[self._product] = 1.0
 
@@ -162,8 +152,8 @@ class Nadam(Optimizer):
         return {self._product: self._product * self._momentum(ops.cast(step, self._product.dtype))}
 
     def update(self, gradient: Tensor, slots: Slots, rate: Tensor, step: Tensor) -> tuple[Tensor, Slots]:
-        mean = slots["momentum"] + (gradient - slots["momentum"]) * (1 - self.beta_1)
-        power = slots["velocity"] + (gradient * gradient - slots["velocity"]) * (1 - self.beta_2)
+        mean = _moved(slots["momentum"], gradient, self.beta_1)
+        power = _moved(slots["velocity"], gradient * gradient, self.beta_2)
         now, then, product = self._momentum(step), self._momentum(step + 1), ops.cast(self._product, step.dtype)
         ahead = mean * (then / (1 - product * then)) + gradient * ((1 - now) / (1 - product))
         change = rate * ahead / (ops.sqrt(power / (1 - self.beta_2**step)) + self.epsilon)
