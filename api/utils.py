@@ -6,8 +6,9 @@ from lamella.core.random import set_random_seed
 from lamella.models.data import to_categorical, unpack_x_y_sample_weight
 from lamella.models.datasets.arrays import normalize, pad_sequences, timeseries_dataset_from_array
 from lamella.models.datasets.downloads import get_file
+from lamella.models.datasets.drawing import draw_masks
 from lamella.models.datasets.folders import image_dataset_from_directory, text_dataset_from_directory
-from lamella.models.datasets.images import array_to_img, draw_masks, img_to_array, load_img, save_img
+from lamella.models.datasets.images import array_to_img, img_to_array, load_img, save_img
 from lamella.models.datasets.vocabulary import build_vocab, unique_with_counts
 from lamella.models.decoding import greedy_decode
 from lamella.models.plotting import plot_model

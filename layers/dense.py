@@ -5,7 +5,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core.dims import same, static
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError
 from lamella.core.tensor import Tensor
 from lamella.layers.activations import ActivationLike
 from lamella.layers.constraints import ConstraintLike
@@ -36,14 +36,11 @@ class Dense(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(hasattr(self.units, "__index__") and self.units > 0, self, "units", self.units, "a positive integer")
+        ops.check_count(self, "units", self.units)
 
     def build(self, input_shape: Any) -> None:
-        if (
-            not isinstance(input_shape, tuple | list)
-            or len(input_shape) < 2
-            or not hasattr(input_shape[-1], "__index__")
-        ):
+        features = input_shape[-1] if isinstance(input_shape, tuple | list) and len(input_shape) > 1 else None
+        if not hasattr(features, "__index__"):
             raise ShapeError(
                 f"{self} got an input of shape {input_shape}, but expected one tensor of (batch, ..., features) "
                 "with a known number of features.\nFor one feature, pass `x[:, None]`."

@@ -70,7 +70,7 @@ class RepeatVector(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(hasattr(self.n, "__index__") and self.n > 0, self, "n", self.n, "a positive integer")
+        ops.check_count(self, "n", self.n)
         self.input_spec = InputSpec(ndim=2)
 
     def call(self, inputs: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from lamella.core.dims import same_shape
 from lamella.core.errors import NonFiniteError, ShapeError, require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.tensor import Tensor
-from lamella.models.datasets.dataset import require_count
 
 
 @deferrable
@@ -47,7 +46,7 @@ def greedy_decode(
     >>> greedy_decode(lambda tokens: ops.one_hot((tokens[:, -2] + 1) % 5, 5), [[2]], 4, True).numpy().tolist()
     [[2, 3, 4, 0, 1]]
     """
-    require_count("greedy_decode", "steps", steps, 0)
+    ops.check_count("greedy_decode", "steps", steps, 0)
     tokens = _as_prefix(prefix)
     for _ in range(steps):
         tokens = ops.pad(tokens, [(0, 0), (0, 1)])

@@ -28,8 +28,7 @@ class Convolution(Sliding, _Settings):
         super().__post_init__()
         self._per_axis("kernel_size", "strides", "dilation_rate")
         for field in "filters", "groups", "depth_multiplier":
-            count = getattr(self, field, 1)
-            require(hasattr(count, "__index__") and count > 0, self, field, count, "a positive integer")
+            ops.check_count(self, field, getattr(self, field, 1))
 
     def _fix_channels(self, input_shape: Any) -> int:
         self._check_rank(input_shape)

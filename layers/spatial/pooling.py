@@ -22,9 +22,8 @@ class Pooling(Sliding):
         self._per_axis("pool_size", "strides")
 
     def call(self, inputs: Tensor) -> Tensor:
-        return self._in_format(
-            type(self)._pool(self._channels_last(inputs), self.pool_size, self.strides, self.padding)
-        )
+        x = self._channels_last(inputs)
+        return self._in_format(type(self)._pool(x, self.pool_size, self.strides, self.padding))
 
 
 class MaxPooling(Pooling):

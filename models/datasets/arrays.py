@@ -10,7 +10,7 @@ from lamella.core.convert import as_tensor
 from lamella.core.device import Array
 from lamella.core.errors import ShapeError, require
 from lamella.core.random import new_seed
-from lamella.models.datasets.dataset import Dataset, require_count
+from lamella.models.datasets.dataset import Dataset
 
 
 def pad_sequences(
@@ -29,9 +29,8 @@ def pad_sequences(
     who, rows = "pad_sequences", [np.asarray(row) for row in sequences]
     for name, side in ("padding", padding), ("truncating", truncating):
         require(side in ("pre", "post"), who, name, side, "'pre' or 'post'")
-    require(
-        not isinstance(value, str) or np.dtype(dtype).kind in "OSU", who, "dtype", dtype, "object, to pad with text"
-    )
+    holds_value = not isinstance(value, str) or np.dtype(dtype).kind in "OSU"
+    require(holds_value, who, "dtype", dtype, "object, to pad with text")
     step = next((row.shape[1:] for row in rows if row.size), ())
     for index, row in enumerate(rows):
         if not row.ndim or (len(row) and row.shape[1:] != step):
@@ -39,7 +38,7 @@ def pad_sequences(
                 f"{who} got shape {row.shape} in row {index}, but expected a sequence of shape-{step} steps."
             )
     maxlen = max(map(len, rows), default=0) if maxlen is None else maxlen
-    require_count(who, "maxlen", maxlen, 0)
+    ops.check_count(who, "maxlen", maxlen, 0)
     text = np.dtype(dtype).kind in "SU"  # its width is known only at the end
     padded = np.full((len(rows), maxlen, *step), value, object if text else dtype)
     for index, row in enumerate(rows):
@@ -84,7 +83,7 @@ def timeseries_dataset_from_array(
     who, start, end = "timeseries_dataset_from_array", start_index or 0, len(data) if end_index is None else end_index
     counts = {"sequence_length": sequence_length, "sequence_stride": sequence_stride, "sampling_rate": sampling_rate}
     for name, count in (counts | {"batch_size": 1 if batch_size is None else batch_size}).items():
-        require_count(who, name, count)
+        ops.check_count(who, name, count)
     require(0 <= start < end <= len(data), who, "(start_index, end_index)", (start, end), f"a part of {len(data)} rows")
     data, targets = np.asarray(data), None if targets is None else np.asarray(targets)
     steps = np.arange(sequence_length) * sampling_rate

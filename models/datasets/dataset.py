@@ -6,21 +6,17 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from lamella.core import tree
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError
+from lamella.core.ops.indexing import check_count
 from lamella.core.random import new_seed
 from lamella.core.state import current, using
 
 _END = object()
-
-
-def require_count(who: str, name: str, value: Any, least: int = 1) -> None:
-    require(isinstance(value, Integral) and int(value) >= least, who, name, value, f"an integer of at least {least}")
 
 
 def _stack(*items: Any) -> Any:
@@ -105,17 +101,17 @@ class Dataset:
 
     def take(self, count: int) -> Dataset:
         """The first `count` items, or all for -1."""
-        require_count("Dataset.take", "count", count, -1)
+        check_count("Dataset.take", "count", count, -1)
         return self if count < 0 else self._then(lambda: itertools.islice(self, count), lambda n: min(n, count))
 
     def skip(self, count: int) -> Dataset:
-        require_count("Dataset.skip", "count", count, 0)
+        check_count("Dataset.skip", "count", count, 0)
         return self._then(lambda: itertools.islice(self, count, None), lambda n: max(n - count, 0))
 
     def repeat(self, count: int | None = None) -> Dataset:
         """`count` passes as one, or no end of them for None or -1."""
         passes = -1 if count is None else count
-        require_count("Dataset.repeat", "count", passes, -1)
+        check_count("Dataset.repeat", "count", passes, -1)
 
         def items() -> Iterator[Any]:
             for _ in itertools.count() if passes < 0 else range(passes):
@@ -145,7 +141,7 @@ class Dataset:
 
     def prefetch(self, buffer_size: int = -1) -> Dataset:
         """Makes the next items on another thread. -1, which is `tf.data.AUTOTUNE`, means two."""
-        require_count("Dataset.prefetch", "buffer_size", buffer_size, -1)
+        check_count("Dataset.prefetch", "buffer_size", buffer_size, -1)
 
         def items() -> Iterator[Any]:
             source, device, pool = iter(self), current.device, ThreadPoolExecutor(1)
@@ -166,7 +162,7 @@ class Dataset:
 
     def shuffle(self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: bool = True) -> Dataset:
         """Draws each item at random from the next `buffer_size`."""
-        require_count("Dataset.shuffle", "buffer_size", buffer_size)
+        check_count("Dataset.shuffle", "buffer_size", buffer_size)
         seed, passes = new_seed() if seed is None else seed, itertools.count(step=int(reshuffle_each_iteration))
 
         def items() -> Iterator[Any]:
@@ -181,7 +177,7 @@ class Dataset:
         return self._then(items)
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
-        require_count("Dataset.batch", "batch_size", batch_size)
+        check_count("Dataset.batch", "batch_size", batch_size)
         least = batch_size if drop_remainder else 1
 
         def items() -> Iterator[Any]:

@@ -14,8 +14,9 @@ from lamella.core.device import Array
 from lamella.core.errors import DamagedFileError, require, unknown
 from lamella.core.ops.convolution import as_data_format
 from lamella.core.ops.image import check_resizing, resize
+from lamella.core.ops.indexing import check_count
 from lamella.core.random import new_seed
-from lamella.models.datasets.dataset import Dataset, require_count
+from lamella.models.datasets.dataset import Dataset
 from lamella.models.datasets.images import MODES, decode, img_to_array
 
 IMAGES = ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"
@@ -65,16 +66,12 @@ class _Folder:
         self.check("class_names", self.inferred or self.class_names is None, "None, unless labels='inferred'")
         modes = "int", "categorical", "binary", None
         self.check("label_mode", self.label_mode in modes, f"one of {modes}")
-        self.check(
-            "validation_split", 0 < split < 1 if split else not self.subset, "a share from 0 to 1, with `subset`"
-        )
-        self.check(
-            "subset", not split or self.subset in ("training", "validation", "both"), "training, validation or both"
-        )
-        self.check(
-            "seed", not (split and self.shuffle and self.seed is None), "a number, so that subsets do not overlap"
-        )
-        require_count(self.who, "batch_size", 1 if self.batch_size is None else self.batch_size)
+        valid = 0 < split < 1 if split else not self.subset
+        self.check("validation_split", valid, "a share from 0 to 1, with `subset`")
+        if split:
+            self.check("subset", self.subset in ("training", "validation", "both"), "training, validation or both")
+            self.check("seed", self.seed is not None or not self.shuffle, "a number, so that subsets do not overlap")
+        check_count(self.who, "batch_size", 1 if self.batch_size is None else self.batch_size)
 
     def check(self, name: str, holds: object, expected: str) -> None:
         require(holds, self.who, name, getattr(self, name), expected)
@@ -87,11 +84,8 @@ class _Folder:
         if not self.inferred:
             paths, labels = _files(root, endings, self.follow_links), np.asarray(self.labels)
             require(len(labels) == len(paths), self.who, "len(labels)", len(labels), f"{len(paths)}, one for each file")
-            return (
-                paths,
-                labels.astype("int32") if labels.dtype.kind == "i" else labels,
-                list(map(str, np.unique(labels))),
-            )
+            labels = labels.astype("int32") if labels.dtype.kind == "i" else labels
+            return paths, labels, list(map(str, np.unique(labels)))
         folders = {_composed(name): root / name for name in _visible(os.listdir(root)) if (root / name).is_dir()}
         names = list(folders if self.class_names is None else map(_composed, self.class_names))
         self.check("class_names", len(set(names)) == len(names), "each name once")
@@ -112,9 +106,8 @@ class _Folder:
             count = 2 if self.label_mode == "binary" else len(names)
             fits = len(names) == count and set(labels.tolist()) <= set(range(count))
             self.check("label_mode", fits, f"one that suits the classes {names}, which must be numbered from 0")
-            labels = (labels[:, None] if self.label_mode == "binary" else labels[:, None] == np.arange(count)).astype(
-                "f4"
-            )
+            column = labels[:, None]
+            labels = (column if self.label_mode == "binary" else column == np.arange(count)).astype("float32")
         if self.verbose:
             print(f"Found {len(paths)} files" + (f" in {len(names)} classes." if names else "."))
         seed = new_seed() if self.seed is None else self.seed
@@ -201,7 +194,7 @@ def text_dataset_from_directory(
 ) -> Any:
     """As `image_dataset_from_directory`, for `.txt` files in UTF-8, cut to `max_length` characters."""
     who = "text_dataset_from_directory"
-    require_count(who, "max_length", max_length or 0, 0)
+    check_count(who, "max_length", max_length or 0, 0)
 
     def load(path: str) -> str:
         try:

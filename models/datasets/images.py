@@ -1,4 +1,4 @@
-"""Images as arrays: reading and writing them through pillow, and drawing on them."""
+"""Images as arrays: reading and writing them through pillow."""
 
 import os
 from pathlib import Path
@@ -14,16 +14,6 @@ from lamella.core.ops.convolution import as_data_format
 
 MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
 FILTERS = "nearest", "bilinear", "bicubic", "hamming", "box", "lanczos"
-PALETTE = (
-    (255, 0, 0),
-    (0, 255, 0),
-    (0, 0, 255),
-    (255, 255, 0),
-    (255, 0, 255),
-    (0, 255, 255),
-    (255, 128, 0),
-    (128, 0, 255),
-)
 
 
 def decode(path: Any, color_mode: str, keep_depth: bool = False) -> Any:
@@ -77,22 +67,21 @@ def load_img(
     return image.resize(size, method, central_box(image.size, size) if keep_aspect_ratio else None)
 
 
+def _channel_axis(who: str, data_format: str | None) -> int:
+    return 0 if as_data_format(who, data_format) == "channels_first" else -1
+
+
 def img_to_array(img: Any, data_format: str | None = None, dtype: Any = None) -> Array:
     """An array with three axes, for a grey image too."""
     x = np.asarray(img, dtype or floatx())
     if x.ndim not in (2, 3):
         raise ShapeError(f"img_to_array got shape {x.shape}, but expected one image.")
-    return np.moveaxis(
-        np.atleast_3d(x), -1, 0 if as_data_format("img_to_array", data_format) == "channels_first" else -1
-    )
+    return np.moveaxis(np.atleast_3d(x), -1, _channel_axis("img_to_array", data_format))
 
 
 def array_to_img(x: Any, data_format: str | None = None, scale: bool = True, dtype: Any = None) -> Any:
     """A pillow image. With `scale`, the least value becomes 0 and the greatest 255."""
-    x, axis = (
-        np.asarray(x, dtype or floatx()),
-        0 if as_data_format("array_to_img", data_format) == "channels_first" else -1,
-    )
+    x, axis = np.asarray(x, dtype or floatx()), _channel_axis("array_to_img", data_format)
     if x.ndim != 3 or x.shape[axis] not in (1, 3, 4):
         raise ShapeError(f"array_to_img got shape {x.shape}, but expected three axes, with 1, 3 or 4 channels.")
     if not np.isfinite(x).all():
@@ -110,37 +99,7 @@ def save_img(
 ) -> None:
     """Writes `array_to_img(x)`. JPEG has no alpha channel. Other arguments go to pillow's `save`."""
     image = array_to_img(x, data_format, scale)
-    if (file_format or (Path(path).suffix[1:] if isinstance(path, str | os.PathLike) else "")).lower() in (
-        "jpg",
-        "jpeg",
-    ):
+    ending = Path(path).suffix[1:] if isinstance(path, str | os.PathLike) else ""
+    if (file_format or ending).lower() in ("jpg", "jpeg"):
         image, file_format = image.convert("RGB") if image.mode == "RGBA" else image, "jpeg"
     image.save(path, file_format, **kwargs)
-
-
-def draw_masks(image: Any, masks: Any, colors: Any = None, alpha: float = 0.4) -> Array:
-    """A uint8 copy of `image (H, W, 3)`, tinted in turn wherever each of `masks (N, H, W)` is above 0.
-
-    Args:
-        colors: Rows of red, green and blue from 0 to 255, which are used again if there are more masks.
-        alpha: The colour's share of a tinted pixel.
-
-    >>> draw_masks([[[100, 100, 100]]], [[[1]]]).tolist()
-    [[[162, 60, 60]]]
-    """
-    pixels, masks, colors = np.asarray(image), np.asarray(masks), np.asarray(PALETTE if colors is None else colors)
-    if pixels.shape[2:] != (3,) or (masks.shape != (0,) and masks.shape[1:] != pixels.shape[:2]):
-        raise ShapeError(f"draw_masks got shapes {pixels.shape} and {masks.shape}, but expected (H, W, 3), (N, H, W).")
-    require(colors.shape[1:] == (3,) and len(colors), "draw_masks", "colors.shape", colors.shape, "(at least 1, 3)")
-    require(0 <= alpha <= 1, "draw_masks", "alpha", alpha, "a number from 0 to 1")
-    for name, levels in ("image", pixels), ("colors", colors):
-        if (wrong := levels != np.rint(levels).clip(0, 255)).any():
-            raise ValueError(
-                f"draw_masks got {levels[wrong][0]} in `{name}`, but expected whole numbers from 0 to 255.\n"
-                "Scale and round them."
-            )
-    result = pixels.astype("uint8")
-    for index, mask in enumerate(masks):
-        inside = mask > 0
-        result[inside] = np.rint((1 - alpha) * result[inside].astype(float) + alpha * colors[index % len(colors)])
-    return result
