@@ -1,12 +1,11 @@
 """`Layer`, and the layers."""
 
+# The lists of names read better filled than one to a line.
+# fmt: off
+# ruff: noqa: I001, RUF022
 from lamella.layers import merging, preprocessing, recurrent, spatial
 from lamella.layers.attention import (
-    AdditiveAttention,
-    Attention,
-    GroupedQueryAttention,
-    GroupQueryAttention,
-    MultiHeadAttention,
+    AdditiveAttention, Attention, GroupedQueryAttention, GroupQueryAttention, MultiHeadAttention,
 )
 from lamella.layers.continuous_mps import ContinuousMPS
 from lamella.layers.dense import Dense
@@ -18,21 +17,11 @@ from lamella.layers.layer import Layer
 from lamella.layers.merging import *
 from lamella.layers.neural_gpu import NeuralGPU, NeuralGPUCell
 from lamella.layers.noise import (
-    ActivityRegularization,
-    AlphaDropout,
-    Dropout,
-    GaussianDropout,
-    GaussianNoise,
-    SpatialDropout1D,
-    SpatialDropout2D,
+    ActivityRegularization, AlphaDropout, Dropout, GaussianDropout, GaussianNoise, SpatialDropout1D, SpatialDropout2D,
 )
 from lamella.layers.nonlinear import ELU, Activation, LeakyReLU, Maxout, PReLU, ReLU, Softmax
 from lamella.layers.normalization import (
-    BatchNormalization,
-    GroupNormalization,
-    LayerNormalization,
-    RMSNormalization,
-    UnitNormalization,
+    BatchNormalization, GroupNormalization, LayerNormalization, RMSNormalization, UnitNormalization,
 )
 from lamella.layers.point_cloud import PointCloudConv
 from lamella.layers.preprocessing import *
@@ -44,15 +33,15 @@ from lamella.layers.spatial import *
 from lamella.layers.universal_transformer import UniversalTransformer
 from lamella.layers.warping import WarpRBF
 
-__all__ = ["Activation", "Dense", "Dropout", "Flatten", "Input", "InputLayer", "Layer", "Maxout", "Reshape"]
-__all__ += ["NeuralGPU", "NeuralGPUCell", "SegmentInput", "UnsegmentInput", "WarpRBF"]
-__all__ += ["ContinuousMPS", "PointCloudConv", "SoftDecisionTree", "SplitLogits", "UniversalTransformer"]
-__all__ += ["BatchNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization", "UnitNormalization"]
-__all__ += ["AdditiveAttention", "Attention", "GroupQueryAttention", "GroupedQueryAttention", "MultiHeadAttention"]
-__all__ += ["EinsumDense", "Identity", "InputSpec", "Lambda", "Permute", "RepeatVector"]
-__all__ += ["ELU", "LeakyReLU", "PReLU", "ReLU", "Softmax"]
-__all__ += ["ActivityRegularization", "AlphaDropout", "GaussianDropout", "GaussianNoise"]
-__all__ += ["SpatialDropout1D", "SpatialDropout2D"]
+__all__ = [
+    "Activation", "ActivityRegularization", "AdditiveAttention", "AlphaDropout", "Attention", "BatchNormalization",
+    "ContinuousMPS", "Dense", "Dropout", "ELU", "EinsumDense", "Flatten", "GaussianDropout", "GaussianNoise",
+    "GroupNormalization", "GroupQueryAttention", "GroupedQueryAttention", "Identity", "Input", "InputLayer",
+    "InputSpec", "Lambda", "Layer", "LayerNormalization", "LeakyReLU", "Maxout", "MultiHeadAttention", "NeuralGPU",
+    "NeuralGPUCell", "PReLU", "Permute", "PointCloudConv", "RMSNormalization", "ReLU", "RepeatVector", "Reshape",
+    "SegmentInput", "SoftDecisionTree", "Softmax", "SpatialDropout1D", "SpatialDropout2D", "SplitLogits",
+    "UnitNormalization", "UniversalTransformer", "UnsegmentInput", "WarpRBF",
+]
 __all__ += merging.__all__
 __all__ += preprocessing.__all__
 __all__ += recurrent.__all__

@@ -11,6 +11,7 @@ ActivationLike: TypeAlias = Any
 
 
 def linear(x: TensorLike) -> Any:
+    """`x` itself."""
     return x
 
 
@@ -22,14 +23,17 @@ def relu(x: TensorLike, negative_slope: float = 0.0, max_value: float | None = N
 
 
 def gelu(x: TensorLike, approximate: bool = False) -> Any:
+    """`x` times the normal distribution function of `x`, or its approximation by `tanh`."""
     return ops.gelu(x, approximate)
 
 
 def exponential(x: TensorLike) -> Any:
+    """`exp(x)`."""
     return ops.exp(x)
 
 
 def mish(x: TensorLike) -> Any:
+    """`x * tanh(softplus(x))` (Misra, 2019)."""
     return ops.multiply(x, ops.tanh(ops.softplus(x)))
 
 

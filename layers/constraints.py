@@ -39,6 +39,8 @@ class MaxNorm(Constraint):
 
 @registry.add
 class UnitNorm(Constraint):
+    """Scales each vector along `axis` to a length of 1."""
+
     axis: ops.Axes = 0
 
     def __call__(self, w: TensorLike) -> Any:
@@ -47,6 +49,8 @@ class UnitNorm(Constraint):
 
 @registry.add
 class NonNeg(Constraint):
+    """Makes negative elements 0."""
+
     def __call__(self, w: TensorLike) -> Any:
         return ops.relu(w)
 

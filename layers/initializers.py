@@ -35,6 +35,8 @@ class Initializer(Configurable):
 
 @registry.add
 class Constant(Initializer):
+    """A number, or an array that broadcasts to the shape."""
+
     value: Any = 0.0
 
     def _values(self, shape: tuple[int, ...]) -> Any:
@@ -43,12 +45,16 @@ class Constant(Initializer):
 
 @registry.add
 class Zeros(Initializer):
+    """All 0."""
+
     def _values(self, shape: tuple[int, ...]) -> Any:
         return np.broadcast_to(np.float32(0), shape)
 
 
 @registry.add
 class Ones(Initializer):
+    """All 1."""
+
     def _values(self, shape: tuple[int, ...]) -> Any:
         return np.broadcast_to(np.float32(1), shape)
 
@@ -85,6 +91,8 @@ class _Random(Initializer):
 
 @registry.add
 class RandomUniform(_Random):
+    """Uniform from `minval` to `maxval`."""
+
     minval: float = -0.05
     maxval: float = 0.05
     seed: int | None = None
@@ -95,6 +103,8 @@ class RandomUniform(_Random):
 
 @registry.add
 class RandomNormal(_Random):
+    """Normally distributed."""
+
     mean: float = 0.0
     stddev: float = 0.05
     seed: int | None = None
@@ -106,11 +116,13 @@ class RandomNormal(_Random):
 
 @registry.add
 class TruncatedNormal(RandomNormal):
+    """Normally distributed, within two deviations of the mean."""
+
     _distribution = "truncated_normal"
 
 
 class _Scaled(_Random):
-    """Variance `scale / fan`, where the fan counts a unit's inputs, its outputs, or their average."""
+    """`_recipe` holds the scale, the mode and the distribution of `VarianceScaling`."""
 
     _recipe = 1.0, "fan_in", "uniform"
 
@@ -126,6 +138,8 @@ class _Scaled(_Random):
 
 @registry.add
 class VarianceScaling(_Scaled):
+    """Variance `scale / fan`. By `mode`, the fan counts a unit's inputs, its outputs, or their average."""
+
     scale: float = 1.0
     mode: str = "fan_in"
     distribution: str = "truncated_normal"
@@ -147,31 +161,43 @@ class _Preset(_Scaled):
 
 @registry.add
 class GlorotUniform(_Preset):
+    """Uniform, with variance `2 / (inputs + outputs)` (Glorot and Bengio, 2010)."""
+
     _recipe = 1, "fan_avg", "uniform"
 
 
 @registry.add
 class GlorotNormal(_Preset):
+    """Truncated normal, with variance `2 / (inputs + outputs)` (Glorot and Bengio, 2010)."""
+
     _recipe = 1, "fan_avg", "truncated_normal"
 
 
 @registry.add
 class HeUniform(_Preset):
+    """Uniform, with variance `2 / inputs` (He et al., 2015)."""
+
     _recipe = 2, "fan_in", "uniform"
 
 
 @registry.add
 class HeNormal(_Preset):
+    """Truncated normal, with variance `2 / inputs` (He et al., 2015)."""
+
     _recipe = 2, "fan_in", "truncated_normal"
 
 
 @registry.add
 class LecunUniform(_Preset):
+    """Uniform, with variance `1 / inputs`."""
+
     _recipe = 1, "fan_in", "uniform"
 
 
 @registry.add
 class LecunNormal(_Preset):
+    """Truncated normal, with variance `1 / inputs`."""
+
     _recipe = 1, "fan_in", "truncated_normal"
 
 

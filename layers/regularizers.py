@@ -23,13 +23,12 @@ class Regularizer(Configurable):
 
 
 class _Penalty(Regularizer):
-    """`l1 * sum(|x|) + l2 * sum(x * x)`."""
+    """A term for each of the fields `l1` and `l2` that the subclass has."""
 
     def __post_init__(self) -> None:
         for name, factor in self.get_config().items():
-            require(
-                isinstance(factor, int | float) and 0 <= factor < math.inf, self, name, factor, "a number of at least 0"
-            )
+            valid = isinstance(factor, int | float) and 0 <= factor < math.inf
+            require(valid, self, name, factor, "a number of at least 0")
 
     def __call__(self, x: TensorLike) -> Any:
         measures = {"l1": ops.absolute, "l2": ops.square}
@@ -41,16 +40,22 @@ class _Penalty(Regularizer):
 
 @registry.add
 class L1(_Penalty):
+    """`l1 * sum(|x|)`."""
+
     l1: float = 0.01
 
 
 @registry.add
 class L2(_Penalty):
+    """`l2 * sum(x * x)`."""
+
     l2: float = 0.01
 
 
 @registry.add
 class L1L2(_Penalty):
+    """`l1 * sum(|x|) + l2 * sum(x * x)`."""
+
     l1: float = 0.0
     l2: float = 0.0
 

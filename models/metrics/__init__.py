@@ -1,18 +1,7 @@
 """Metrics: running summaries of how good the predictions are."""
 
-from lamella.models.metrics import classes, curves, means, regression, thresholded
+from lamella.models.metrics import classes, curves, means, regression, thresholded  # noqa: F401 (they register theirs)
 from lamella.models.metrics.base import Mean, Metric, get, registry
 from lamella.models.metrics.means import MeanMetricWrapper
 
-__all__ = [
-    "Mean",
-    "MeanMetricWrapper",
-    "Metric",
-    "classes",
-    "curves",
-    "get",
-    "means",
-    "registry",
-    "regression",
-    "thresholded",
-]
+__all__ = ["Mean", "MeanMetricWrapper", "Metric", "get", "registry"]

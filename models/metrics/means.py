@@ -13,22 +13,24 @@ from lamella.optim.losses import apply_function, as_pair, own_options
 
 @registry.add
 def binary_accuracy(y_true: TensorLike, y_pred: TensorLike, threshold: float = 0.5) -> Tensor:
+    """1 where the label is whether the prediction is above `threshold`, and else 0."""
     y_true, y_pred = formulas.paired("binary_accuracy", y_true, y_pred)
     return ops.cast(ops.cast(y_pred > threshold, y_true.dtype) == y_true, y_true.dtype)
 
 
 @registry.add
 def categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """Whether the class with the highest score is that of the one-hot target."""
     y_true, y_pred = formulas.paired("categorical_accuracy", y_true, y_pred)
     return ops.cast(ops.argmax(y_true, -1) == ops.argmax(y_pred, -1), y_pred.dtype)
 
 
 @registry.add
 def sparse_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """Whether the class with the highest score is the label."""
     (y_pred,) = floating(y_pred)
-    return ops.cast(
-        formulas.labels("sparse_categorical_accuracy", y_true, y_pred) == ops.argmax(y_pred, -1), y_pred.dtype
-    )
+    classes = formulas.labels("sparse_categorical_accuracy", y_true, y_pred)
+    return ops.cast(classes == ops.argmax(y_pred, -1), y_pred.dtype)
 
 
 @registry.add
@@ -43,6 +45,7 @@ def sparse_top_k_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike, k:
 
 @registry.add
 def top_k_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike, k: int = 5) -> Tensor:
+    """Whether fewer than `k` classes score higher than that of the one-hot target."""
     y_true, y_pred = formulas.paired("top_k_categorical_accuracy", y_true, y_pred)
     return sparse_top_k_categorical_accuracy(ops.argmax(y_true, -1), y_pred, k)
 
@@ -86,54 +89,70 @@ class MeanMetricWrapper(_MeanOf):
 
 
 @registry.add
-class Accuracy(_MeanOf): ...
+class Accuracy(_MeanOf):
+    """The share of predictions that equal their targets."""
 
 
 @registry.add
-class CategoricalAccuracy(_MeanOf): ...
+class CategoricalAccuracy(_MeanOf):
+    """How often the class with the highest score is that of the one-hot target."""
 
 
 @registry.add
-class SparseCategoricalAccuracy(_MeanOf): ...
+class SparseCategoricalAccuracy(_MeanOf):
+    """How often the class with the highest score is the label."""
 
 
 @registry.add
 class BinaryAccuracy(_MeanOf):
+    """How often the label is whether the prediction is above `threshold`."""
+
     threshold: float = 0.5
 
 
 @registry.add
 class TopKCategoricalAccuracy(_MeanOf):
+    """How often the class of the one-hot target is among the `k` with the highest scores."""
+
     k: int = 5
     name: Any = None
 
 
 @registry.add
 class SparseTopKCategoricalAccuracy(_MeanOf):
+    """How often the label is among the `k` classes with the highest scores."""
+
     k: int = 5
     name: Any = None
 
 
 @registry.add
-class MeanSquaredError(_MeanOf): ...
+class MeanSquaredError(_MeanOf):
+    """The mean of `(y_pred - y_true) ** 2`."""
 
 
 @registry.add
-class MeanAbsoluteError(_MeanOf): ...
+class MeanAbsoluteError(_MeanOf):
+    """The mean of `|y_pred - y_true|`."""
 
 
 @registry.add
-class MeanAbsolutePercentageError(_MeanOf): ...
+class MeanAbsolutePercentageError(_MeanOf):
+    """The mean of `100 * |y_pred - y_true| / |y_true|`."""
 
 
 @registry.add
 class BinaryCrossentropy(_MeanOf):
+    """The mean cross-entropy, for labels of 0 and 1."""
+
     from_logits: bool = False
     label_smoothing: float = 0.0
 
 
 @registry.add
 class CategoricalCrossentropy(_MeanOf):
+    """The mean cross-entropy, for one-hot or soft targets."""
+
     from_logits: bool = False
     label_smoothing: float = 0.0
     axis: int = -1
@@ -141,6 +160,8 @@ class CategoricalCrossentropy(_MeanOf):
 
 @registry.add
 class SparseCategoricalCrossentropy(_MeanOf):
+    """The mean cross-entropy, for class numbers."""
+
     from_logits: bool = False
     ignore_class: int | None = None
     axis: int = -1
@@ -148,6 +169,8 @@ class SparseCategoricalCrossentropy(_MeanOf):
 
 @registry.add
 class RootMeanSquaredError(_MeanOf):
+    """The root of the mean of `(y_pred - y_true) ** 2` over all the batches."""
+
     def _values(self, y_true: Any, y_pred: Any) -> Tensor:
         return formulas.mean_squared_error(*(y if y.ndim > 1 else y[:, None] for y in (y_true, y_pred)))
 

@@ -54,21 +54,29 @@ class _Count(_Counts):
 
 @registry.add
 class TruePositives(_Count):
+    """The weighted count of positive labels whose prediction is above each of `thresholds`, by default 0.5."""
+
     _cells = ("true_positives",)
 
 
 @registry.add
 class TrueNegatives(_Count):
+    """The weighted count of negative labels whose prediction is not above each of `thresholds`, by default 0.5."""
+
     _cells = ("true_negatives",)
 
 
 @registry.add
 class FalsePositives(_Count):
+    """The weighted count of negative labels whose prediction is above each of `thresholds`, by default 0.5."""
+
     _cells = ("false_positives",)
 
 
 @registry.add
 class FalseNegatives(_Count):
+    """The weighted count of positive labels whose prediction is not above each of `thresholds`, by default 0.5."""
+
     _cells = ("false_negatives",)
 
 
