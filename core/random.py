@@ -17,6 +17,7 @@ from lamella.core.dims import Shape, product
 from lamella.core.dtypes import is_float, standardize_dtype
 from lamella.core.errors import DTypeError, NonFiniteError, require
 from lamella.core.graph.symbolic import deferrable
+from lamella.core.sparse import SparseTensor
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 
@@ -57,17 +58,20 @@ def set_random_seed(seed: int) -> None:
     forget_calls()
 
 
-def _words(shape: Shape, seed: Seed, count: int) -> list[Tensor]:
+def _words(shape: Shape, seed: Seed, count: int, at: SparseTensor | None = None) -> list[Tensor]:
     """`count` independent tensors of 32 random bits. A row's values do not depend on the number of rows."""
     seed = _global if seed is None else seed
     key = seed.next() if isinstance(seed, SeedGenerator) else as_tensor(_state(seed))
+    if at is not None:  # only those at its entries
+        row, place = (p.cast(x, "uint32") for x in (at.indices[:, 0], at.places(range(1, at.ndim))))
+        return [p.THREEFRY(key[0], key[1], row * count + word, place) for word in range(count)]
     rows, *rest = shape or (1,)
     row = ops.reshape(p.Iota(rows, "uint32")(), (rows, *[1] * len(rest)))
     place = ops.reshape(p.Iota(product(rest), "uint32")(), rest)
     return [ops.reshape(p.THREEFRY(key[0], key[1], row * count + word, place), shape) for word in range(count)]
 
 
-def _unit(shape: Any, dtype: Any, seed: Seed, count: int = 1) -> list[Tensor]:
+def _unit(shape: Any, dtype: Any, seed: Seed, count: int = 1, at: SparseTensor | None = None) -> list[Tensor]:
     """`count` tensors uniform on [0, 1), with every bit of the type's precision random."""
     dtype = standardize_dtype(dtype)
     if not is_float(dtype):
@@ -77,8 +81,8 @@ def _unit(shape: Any, dtype: Any, seed: Seed, count: int = 1) -> list[Tensor]:
         return ops.cast(ops.cast(word // 2 ** (32 - bits), "int32"), dtype) * 2.0**-bits
 
     if dtype == "float32":
-        return [top(word, 24) for word in _words(ops.as_shape(shape), seed, count)]
-    words = _words(ops.as_shape(shape), seed, 2 * count)
+        return [top(word, 24) for word in _words(ops.as_shape(shape), seed, count, at)]
+    words = _words(ops.as_shape(shape), seed, 2 * count, at)
     return [top(high, 26) + top(low, 27) * 2.0**-26 for high, low in zip(words[::2], words[1::2], strict=True)]
 
 
@@ -155,5 +159,7 @@ def dropout(inputs: TensorLike, rate: TensorLike, noise_shape: Any = None, seed:
         require(0 <= rate <= 1, "dropout", "rate", rate, "a number from 0 to 1")
     wanted = x.shape if noise_shape is None else tuple(noise_shape)
     shape = tuple(x.shape[axis - len(wanted)] if size is None else size for axis, size in enumerate(wanted))
-    kept = ops.broadcast_to(_unit(shape, "float32", seed)[0] >= rate, x.shape)
-    return ops.where(kept, x * ops.divide_no_nan(ops.cast(1, x.dtype), 1 - rate), 0)
+    scale = ops.divide_no_nan(ops.cast(1, x.dtype), 1 - rate)
+    if isinstance(x, SparseTensor) and noise_shape is None and not scale.ndim:
+        return x.with_values(ops.where(_unit(shape, "float32", seed, at=x)[0] >= rate, x.values * scale, 0))
+    return ops.where(ops.broadcast_to(_unit(shape, "float32", seed)[0] >= rate, x.shape), x * scale, 0)

@@ -88,6 +88,9 @@ class Lookup(Encoding):
         """Takes tokens, or the path of a file with one on each line. They may begin with the special tokens."""
         if isinstance(vocabulary, str | os.PathLike):
             vocabulary = self._lines(Path(vocabulary).expanduser().read_text(self._file_encoding()))
+            for line, token in enumerate(map(str, vocabulary), 1):
+                expected = "no spaces at its end: remove them or, if they are meant, pass the tokens as a list"
+                require(len(token) < 2 or token[-1] not in " \t", self, f"line {line} of the file", token, expected)
         given, special = self._tokens(vocabulary), self._special
         require(given.ndim == 1 and given.size, self, "vocabulary.shape", given.shape, "a list of at least one token")
         given = given.tolist()
@@ -117,7 +120,8 @@ class Lookup(Encoding):
         return str(vars(self).get("encoding", "utf-8"))
 
     def _lines(self, text: str) -> list[Any]:
-        return text.removeprefix("\ufeff").rstrip("\n").split("\n")
+        text = text.removeprefix("\ufeff").rstrip("\n")
+        return text.split("\n") if text else []
 
     def get_vocabulary(self, include_special_tokens: bool = True) -> list[Any]:
         return list(self.vocabulary or self._special)[0 if include_special_tokens else len(self._special) :]
@@ -226,7 +230,7 @@ class IntegerLookup(Lookup):
         return values.astype("int64")
 
     def _lines(self, text: str) -> list[Any]:
-        return list(map(int, super()._lines(text)))
+        return [int(line) for line in super()._lines(text) if line.strip()]
 
     def call(self, inputs: Tensor) -> Any:
         x = as_tensor(inputs)

@@ -39,7 +39,8 @@ class CSVLogger(Callback):
         with self.filename.open("a+" if self.append else "w+", encoding="utf-8", newline="") as file:
             file.seek(0)
             reader = csv.DictReader((line.removeprefix("\ufeff") for line in file), delimiter=self.sep, restval="NA")
-            self._rows: list[dict[str, Any]] = list(reader)
+            reader.fieldnames = [name.strip() for name in reader.fieldnames or ()]
+            self._rows: list[dict[str, Any]] = [x for x in reader if {str(y).strip() for y in x.values()} - {"", "NA"}]
             self._columns, self._written = list(reader.fieldnames or ["epoch"]), False
         if "epoch" not in self._columns or any(None in row for row in self._rows):
             raise ValueError(

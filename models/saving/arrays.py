@@ -9,6 +9,7 @@ import numpy as np
 from lamella.core.device import Array, to_device
 from lamella.core.errors import DamagedFileError, ShapeError
 from lamella.core.variable import Variable
+from lamella.models.saving.handles import Handle, opener_for
 
 MOST_DEPTH = 500
 """HDF5 walks groups by recursion, in C."""
@@ -28,13 +29,13 @@ def contents(root: Any, end: int, path: Path) -> dict[str, Any]:
         return True if links[-1][1] else None  # which ends the walk
 
     root.id.links.visit(note, info=True)
-    found = {}
+    found, opener = {}, opener_for(root)
     for raw, fault in links:
-        name, item = raw.decode(errors="replace"), None if fault else h5py.h5o.open(root.id, raw)
+        name, item = raw.decode(errors="replace"), None if fault else opener(raw)
         if isinstance(item, h5py.h5d.DatasetID):
-            fault, found[name] = _fault(item, end), h5py.Dataset(item, readonly=True)
+            fault, found[name] = _fault(item, end), Handle(opener, raw)
         elif isinstance(item, h5py.h5g.GroupID):
-            found[name] = h5py.Group(item)
+            found[name] = Handle(opener, raw)
         if fault:
             raise DamagedFileError(
                 f"{path} has {fault} at {name[:200]!r}, but expected only groups, and numbers in the file itself."

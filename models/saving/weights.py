@@ -19,6 +19,7 @@ from lamella.models.saving import durable
 from lamella.models.saving.arrays import contents, read_store
 from lamella.models.saving.assigning import Load, require_built
 from lamella.models.saving.formats import open_file, unreadable
+from lamella.models.saving.handles import bound_cache
 from lamella.models.saving.layout import KERAS_2_LAYERS, layout
 from lamella.models.saving.notes import GROUP, decoded, write_notes
 from lamella.models.saving.optimizers import describe_optimizer
@@ -50,6 +51,7 @@ def write_weights(model: Model, window: Window, header_bytes: int = 0) -> None:
 
     try:
         with durable.uninterrupted(), h5py.File(window, "w", userblock_size=header_bytes) as root:
+            bound_cache(root)
             root.attrs["lamella"] = durable.FORMAT_VERSION
             write_notes(model, root)
             for name, holder in layout(model).items():
@@ -93,6 +95,7 @@ def hdf5(file: IO[bytes], path: Path) -> Iterator[Any]:
             if root.userblock_size == durable.HEADER_BYTES and not sealed and "lamella" in root.attrs:
                 raise OSError("its checksum is missing")
             durable.check_version(root.attrs.get("lamella", 0), path)
+            bound_cache(root)
             root.contents = contents(root, end, path)
             yield root
     except DamagedFileError:

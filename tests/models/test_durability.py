@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import h5py
 import numpy as np
 import pytest
 
@@ -200,3 +201,14 @@ def test_saves_into_one_folder_spare_each_others_drafts(path):
 def test_importing_loads_no_code_for_files():
     code = "import sys, lamella; assert not sys.modules.keys() & {f'lamella.models.saving.{x}' for x in sys.argv}"
     subprocess.run([sys.executable, "-c", code, "arrays", "durable", "formats", "weights"], check=True)
+
+
+@pytest.mark.cpu
+def test_a_load_keeps_few_of_the_files_objects_open(path, monkeypatch):
+    """Each takes HDF5 some 15 KiB, which tracemalloc does not see."""
+    x, counts, fill = Input((2,)), [], assigning.fill
+    save(model := lamella.Model(x, [layers.Dense(2)(x) for _ in range(100)]), path)
+    monkeypatch.setattr(assigning, "fill", lambda *args: counts.append(h5py.h5f.get_obj_count()) or fill(*args))
+    before = h5py.h5f.get_obj_count()
+    model.load_weights(path)
+    assert len(counts) == 200 and max(counts) - before < 50

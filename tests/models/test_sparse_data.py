@@ -1,4 +1,5 @@
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -159,3 +160,12 @@ def test_flatten_keeps_a_batch_sparse(data_format, run):
     assert_allclose(
         y.numpy(), (np.moveaxis(dense, 1, -1) if layer.data_format == "channels_first" else dense).reshape(22, 12)
     )
+
+
+@pytest.mark.parametrize("shape", [(22, 12), (22, 4, 3), (264,)])
+def test_dropout_keeps_a_batch_sparse_and_drops_what_it_would_of_the_dense_one(shape, run):
+    dense = X.reshape(shape).astype("float32")
+    twice = lamella.SparseTensor(np.tile(np.argwhere(dense), (2, 1)), np.tile(dense[dense != 0], 2) / 2, shape)
+    y = run(partial(layers.Dropout(0.5, seed=1), training=True), twice)
+    assert isinstance(y, lamella.SparseTensor)
+    assert_allclose(y.numpy(), layers.Dropout(0.5, seed=1)(dense, training=True).numpy(), 1e-6)
