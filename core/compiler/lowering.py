@@ -289,7 +289,8 @@ class _Lowering:
     ) -> None:
         (axes, index), result = loop_axes(node.shape), reduced(body.dtype)
         added = {total.at(index): total.at(index) + result for total in self.totals[node]}
-        self.statements.append(Kernel(axes, added or {place.at(index): result}, [], folded, body, combine, 0, support))
+        stores = added or {place.at(index): result}
+        self.statements.append(Kernel(axes, stores, reduced=folded, body=body, combine=combine, support=support))
 
     def scatter(self, zeros: Kernel, axes: Axes, target: Scalar, update: Scalar) -> None:
         # An argument marks the store as one that may collide, even if its axis has a single element.

@@ -1,7 +1,7 @@
 """Writes one LLVM function as text: instructions, integer formulas, loops and branches."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from lamella.core.dims import Dim, Quotient, Size, symbol, terms
 
@@ -128,6 +128,9 @@ class Builder:
         with self._scope():
             yield
         self.do(f"br label %{label}.end\n{label}.end:")
+
+    def unless(self, condition: str) -> AbstractContextManager[None]:
+        return self.when(self.pure(f"xor i1 {condition}, true"))
 
     @contextmanager
     def forever(self) -> Iterator[None]:

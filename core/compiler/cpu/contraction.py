@@ -17,7 +17,7 @@ from lamella.core.compiler.cpu.nest import Nest, Point
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.vectors import Cell, Value
 from lamella.core.compiler.kernel import Buffer, Kernel, Place, buffers, dense_strides, moved, stride
-from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
+from lamella.core.compiler.stages import CACHE_BYTES
 from lamella.core.dims import Size, product, symbol
 from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, walk
@@ -150,12 +150,9 @@ class Contraction(Nest):
         return in_place and size <= NEAR_BYTES and self.extent(self.columns) > self.width
 
     def bands(self) -> Iterator[tuple[Size, Size]]:
-        start: Size = 0
-        band, stop = self.band, self.kernel.axes[self.rows]
-        if self.rows == self.divided:
-            tiles = self.code.integer("udiv", stop + self.height - 1, self.height)
-            start, stop = (self.code.smaller(self.share(tiles, CHUNK + n) * self.height, stop) for n in (0, 1))
-        if isinstance(rows := self.kernel.axes[self.rows], int) and rows <= band:
+        band, rows = self.band, self.kernel.axes[self.rows]
+        start, stop = self.own_range(rows, self.height) if self.rows == self.divided else (0, rows)
+        if isinstance(rows, int) and rows <= band:
             yield start, stop
         else:
             with self.code.loop(start, stop, band) as top:
@@ -251,7 +248,7 @@ class Contraction(Nest):
             with code.when(self.unfinished):
                 for cell, total in zip(block, totals, strict=True):
                     code.store(self.kernel.writes[0], cell, total)
-        with code.when(code.pure(f"xor i1 {self.unfinished}, true")) if self.unfinished else nullcontext():
+        with code.unless(self.unfinished) if self.unfinished else nullcontext():
             if height == 1 or len(walk(self.kernel.results)) <= LIGHT:
                 self.finish(block, totals)
             else:

@@ -70,6 +70,12 @@ class Nest:
         """How many of `count` things go to the chunks before this one."""
         return self.code.integer("udiv", count * chunk, self.chunks)
 
+    def own_range(self, size: Size, unit: int) -> tuple[Size, Size]:
+        """This chunk's part of an axis that is divided at multiples of `unit`."""
+        blocks = self.code.integer("udiv", size + unit - 1, unit)
+        start, stop = (self.code.smaller(self.share(blocks, CHUNK + n) * unit, size) for n in (0, 1))
+        return start, stop
+
     @contextmanager
     def loops(self, axes: Axes, cells: Sequence[Cell] = ()) -> Iterator[Point]:
         """Plain nested loops. Along reduced axes, they leave out terms that are 0 for all of `cells`."""
@@ -163,7 +169,7 @@ class Nest:
         yield
         for passed in self.passed.values():
             holds = self._all(code.apply("lt", "bool", passed.get(), Value("0", "int32")))
-            with code.when(code.pure(f"xor {holds}, true")):
+            with code.unless(holds.name):
                 code.do(f"store atomic i64 1, ptr {self.failed} monotonic, align 8")
 
 

@@ -12,7 +12,7 @@ from lamella.core.compiler.cpu.loops import Loops, vector_cells
 from lamella.core.compiler.cpu.nest import Point
 from lamella.core.compiler.cpu.vectors import Accumulator, Cell, Value
 from lamella.core.compiler.kernel import Buffer, load, moved, reduced, stride
-from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
+from lamella.core.compiler.stages import CACHE_BYTES
 from lamella.core.dims import Size, symbol
 
 DENSITY = 0.2
@@ -46,7 +46,7 @@ class SparseContraction(Contraction):
         sparse = code.compare("slt", self.sampled_nonzeros(), int(DENSITY * SAMPLES))
         with code.when(sparse):
             self.emit_sparse()
-        with code.when(code.pure(f"xor i1 {sparse}, true")):
+        with code.unless(sparse):
             super().emit()
 
     def sampled_nonzeros(self) -> Size:
@@ -80,11 +80,8 @@ class SparseContraction(Contraction):
         )
         wide = self.columns == self.across and whole >= 4 * vectors * self.chunks
         self.divided = self.across if wide and self.chunks > 1 else None
-        first: Size = 0
-        last = self.kernel.axes[self.lines]
-        if self.chunks > 1 and not self.divided:
-            blocks = code.integer("udiv", last + 15, 16)
-            first, last = (code.smaller(self.share(blocks, CHUNK + n) * 16, last) for n in (0, 1))
+        lines = self.kernel.axes[self.lines]
+        first, last = self.own_range(lines, 16) if self.chunks > 1 and not self.divided else (0, lines)
 
         with code.loop(first, last, band) as top:
             bottom, fresh = code.smaller(top + band, last), self.counter(1)

@@ -28,7 +28,7 @@ from lamella.core.compiler.kernel import (
     stride,
     whole_lines,
 )
-from lamella.core.compiler.stages import CACHE_BYTES, CHUNK
+from lamella.core.compiler.stages import CACHE_BYTES
 from lamella.core.dims import Size, product, symbol
 from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, select
@@ -45,6 +45,8 @@ FILTERS: dict[int, tuple[Matrix, Matrix, Matrix]] = {
     ),
 }
 """By window, a row for each product: how it mixes the input, a pair of positions, and the taps."""
+
+LEFT, RIGHT, RESULT = range(3)
 
 MOST_PRODUCTS = 50
 """For one tile. With more, the mixes are slow to compile and do not fit in registers."""
@@ -155,11 +157,13 @@ class Winograd(Contraction):
         return sorted(axes, key=lambda axis: -abs(self.likely(stride(operand, axis))))
 
     def emit(self) -> None:
-        code, dtype, weights = self.code, self.left.dtype, self.parts[1 if self.forward else 2]
-        swept = [axis for axis in self.parts[0] if axis not in weights and (axis in self.kernel.axes) == self.forward]
+        code, dtype, weights = self.code, self.left.dtype, self.parts[RIGHT if self.forward else RESULT]
+        swept = [
+            axis for axis in self.parts[LEFT] if axis not in weights and (axis in self.kernel.axes) == self.forward
+        ]
         self.spans: dict[str, tuple[Size, Size]] = {axis: (0, size) for axis, size in self.tiles.items()}
         if self.chunks > 1:
-            self.take_share(swept if self.forward else self.parts[2])
+            self.take_share(swept if self.forward else self.parts[RESULT])
         self.room = self.tiles | self.band_sizes(swept)
         layouts = [lined_strides((1, *(self.room[axis] for axis in axes)), dtype) for axes in self.parts]
         sizes = [whole_lines(size) + code.line(dtype) for size, *_ in layouts]
@@ -172,14 +176,16 @@ class Winograd(Contraction):
             )
             self.results = Place(held[-1], dense_strides(tuple(results.values()))).at(tuple(map(symbol, results)))
             if self.forward:
-                self.mix(1, self.right, others)
+                self.mix(RIGHT, self.right, others)
             else:
                 with code.when(code.compare("eq", product(self.tiles[axis] for axis in swept), 0)):
-                    self.run(Kernel({"point": self.points} | self.counts(2), {self.products: self.products.like(0)}))
+                    self.run(
+                        Kernel({"point": self.points} | self.counts(RESULT), {self.products: self.products.like(0)})
+                    )
             for done in self.sweep(swept):
-                self.mix(0, self.left, inputs)
+                self.mix(LEFT, self.left, inputs)
                 if not self.forward:
-                    self.mix(1, self.right, others)
+                    self.mix(RIGHT, self.right, others)
                 self.multiply(inputs * others, 0 if self.forward else done)
                 if self.forward:
                     self.unmix()
@@ -188,9 +194,8 @@ class Winograd(Contraction):
 
     def take_share(self, axes: Sequence[str]) -> None:
         axis = max(axes, key=lambda axis: min(self.likely(self.tiles[axis]), 8 * self.chunks))
-        code, whole, unit = self.code, self.tiles[axis], 1 if self.forward else self.target.lanes(self.left.dtype)
-        blocks = code.integer("udiv", whole + unit - 1, unit)
-        start, stop = (code.smaller(self.share(blocks, CHUNK + n) * unit, whole) for n in (0, 1))
+        whole = self.tiles[axis]
+        start, stop = self.own_range(whole, 1 if self.forward else self.target.lanes(self.left.dtype))
         self.spans[axis] = start, self.bounded(stop - start, whole, max(self.likely(whole) // self.chunks, 1))
 
     def bounded(self, count: Size, most: Size, likely: int) -> Size:
@@ -201,7 +206,7 @@ class Winograd(Contraction):
 
     def band_sizes(self, swept: Sequence[str]) -> Axes:
         """Even blocks, whole along the inner axes, of which the mixes stay in cache."""
-        banded = [self.parts[0], self.parts[2 if self.forward else 1]]
+        banded = [self.parts[LEFT], self.parts[RESULT if self.forward else RIGHT]]
         width = sum(self.likely(product(self.tiles[axis] for axis in axes if axis not in swept)) for axes in banded)
         weights = self.likely(product(size for axis, size in self.tiles.items() if axis not in swept))
         room = CACHE_BYTES // self.likely(self.points * ITEMSIZE[self.left.dtype])
@@ -232,7 +237,11 @@ class Winograd(Contraction):
         return {axis: self.spans[axis][0] + symbol(axis) for axis in self.parts[part]}
 
     def matrices(self, part: int) -> list[Matrix]:
-        return [_filter(x.window)[part and (1 if x.positions in self.parts[part] else 2)] for x in self.slides]
+        filters = ((x.positions, *_filter(x.window)) for x in self.slides)
+        return [
+            inputs if part == LEFT else pair if axis in self.parts[part] else taps
+            for axis, inputs, pair, taps in filters
+        ]
 
     def by_point(self, mixes: Scalar) -> Block:
         points = grid(*(range(x.products) for x in self.slides))
@@ -263,20 +272,24 @@ class Winograd(Contraction):
         self.run(Kernel(self.counts(part), {x: block[index] for index, x in self.by_point(mixes).items()}))
 
     def multiply(self, body: Scalar, resume: Size) -> None:
-        terms = {axis: count for axis, count in self.counts(0).items() if axis in self.kernel.reduced}
+        terms = {axis: count for axis, count in self.counts(LEFT).items() if axis in self.kernel.reduced}
         result = Scalar("reduced", (), body.dtype)
         # A short band is multiplied whole, since one shape of tile then serves. Its spare rows are never read.
         axes = (
-            {axis: self.room[axis] for axis in self.parts[2]} if self.forward and self.chunks == 1 else self.counts(2)
+            {axis: self.room[axis] for axis in self.parts[RESULT]}
+            if self.forward and self.chunks == 1
+            else self.counts(RESULT)
         )
-        self.run(Kernel({"point": self.points} | axes, {self.products: result}, [], terms, body, resume=resume))
+        self.run(
+            Kernel({"point": self.points} | axes, {self.products: result}, reduced=terms, body=body, resume=resume)
+        )
 
     def unmix(self) -> None:
         """Gives the band's results, and then runs the kernel's epilogue on them."""
-        matrices = [list(zip(*matrix, strict=True)) for matrix in self.matrices(2)]
-        block, local = _mixed(self.by_point(self.products), matrices), {x: symbol(x) for x in self.parts[2]}
-        self.run(Kernel(self.counts(2), {moved(self.results, self.placed(local, i)): x for i, x in block.items()}))
-        axes, corner = self.kernel.axes | self.counts(2), self.corner(2)
+        matrices = [list(zip(*matrix, strict=True)) for matrix in self.matrices(RESULT)]
+        block, local = _mixed(self.by_point(self.products), matrices), {x: symbol(x) for x in self.parts[RESULT]}
+        self.run(Kernel(self.counts(RESULT), {moved(self.results, self.placed(local, i)): x for i, x in block.items()}))
+        axes, corner = self.kernel.axes | self.counts(RESULT), self.corner(RESULT)
         for axis, _, _ in self.slides if self.forward else ():
             (start, count), whole = self.spans[axis], self.extents[axis]
             corner[axis], axes[axis] = 2 * start + symbol(axis), whole if count == self.tiles[axis] else 2 * count
