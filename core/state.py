@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lamella.core.graph.trace import Trace
     from lamella.core.ledger import Ledger
+    from lamella.core.ranks import World
     from lamella.core.variable import Variable
 
 
@@ -25,6 +26,8 @@ class State(threading.local):
     allowance: list[int] | None = None
     """While a model is built from a file: how many more numbers its variables may hold."""
     ledger: Ledger | None = None
+    world: World | None = None
+    """The ranks that it works with, if there are several."""
     device = os.environ.get("LAMELLA_DEVICE", "cpu")
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lamella.core import tree
+from lamella.core import ranks, tree
 from lamella.core.compiler.function import Function
 from lamella.core.device import Array, to_host
 from lamella.core.errors import DTypeError, NonFiniteError, NonFiniteInputError, OutOfRangeError, ShapeError
@@ -31,6 +31,16 @@ if TYPE_CHECKING:
 CALL_SECONDS = 0.03
 """Compiled code runs for about this long at a time, so that progress shows and Ctrl-C is heard."""
 
+_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+
+
+def stopped(model: Trainer, phase: str) -> bool:
+    """Whether a callback has asked for that, on any rank."""
+    flag = _STOP_FLAGS[phase]
+    if asked := bool(ranks.highest("between steps", bool(getattr(model, flag)))):
+        vars(model)[flag] = True
+    return asked
+
 
 def run(
     phase: str,
@@ -38,7 +48,7 @@ def run(
     step: Callable[[int, Block], Logs],
     callbacks: CallbackList,
     progress: Progress,
-    stopped: Callable[[], bool],
+    model: Trainer,
     begun: Iterable[Block] | None = None,
     pause: Callable[[], float] = lambda: math.inf,
 ) -> None:
@@ -48,14 +58,14 @@ def run(
         begun: The rest of an epoch that is under way.
         pause: Called before the first step and after each call's hooks. Gives the most steps that the next may take.
     """
-    one_by_one, most = callbacks.watch_batches(phase), pause()
+    one_by_one, most = ranks.highest("starting an epoch", callbacks.watch_batches(phase)), pause()
     with closing(source.begin()) if begun is None else nullcontext(begun) as blocks:
         progress.steps = source.steps
         for block in blocks:
             if phase != "predict":
                 _require_rows(block.who, len(block.rows))
             start, size = 0, max(block.size, 1)
-            while start < max(len(block.rows), 1) and not stopped():
+            while start < max(len(block.rows), 1) and not stopped(model, phase):
                 whole = int(min((len(block.rows) - start) // size, most))
                 count = 1 if one_by_one else max(min(whole, int(CALL_SECONDS / source.seconds_per_step)), 1)
                 if one_by_one:
@@ -67,14 +77,14 @@ def run(
                     if block.who != source.who and block.who not in str(error):
                         error.add_note(f"This was in {block.who}.")
                     raise
-                source.seconds_per_step = (time.perf_counter() - began + 1e-6) / count
+                source.seconds_per_step = ranks.highest("timing steps", time.perf_counter() - began + 1e-6) / count
                 if one_by_one:
                     given = last_step(logs) if phase == "predict" else dict(logs)
                     callbacks.call(f"on_{phase}_batch_end", progress.done, given)
                 start += count * size
                 progress.update(progress.done + count, {} if phase == "predict" else logs)
                 most = pause()
-            if stopped():
+            if stopped(model, phase):
                 break
     source.end()
 
@@ -134,7 +144,7 @@ def evaluate(model: Trainer, source: Source, callbacks: CallbackList, verbose: i
         nonlocal logs
         return (logs := checked_logs(function, count, block, block.taken()))
 
-    run("test", source, step, callbacks, progress, lambda: model.stop_evaluating)
+    run("test", source, step, callbacks, progress, model)
     progress.finish(logs)
     callbacks.call("on_test_end", logs)
     return logs
@@ -150,7 +160,7 @@ def predict(model: Trainer, function: Function, source: Source, callbacks: Callb
         parts.append(function.steps(count, block.taken().x))
         return {"outputs": parts[-1]}
 
-    run("predict", source, step, callbacks, progress, lambda: model.stop_predicting)
+    run("predict", source, step, callbacks, progress, model)
     progress.finish({})
     callbacks.call("on_predict_end", {})
     structure = tree.take_apart(parts[0])[1]
@@ -216,7 +226,7 @@ class Training:
         for source in self.source, self.validation:
             if isinstance(source, Rows):
                 _require_rows(source.who, source.rows)
-        self.generator = np.random.default_rng(new_seed())
+        self.generator = np.random.default_rng(ranks.from_first("starting a fit", new_seed()))
         self.source.resumes, self.source.shuffler = True, self.generator if self.shuffle else None
         self.quiet = any(isinstance(callback, TerminateOnNaN) for callback in callbacks.callbacks)
         vars(model).update(stop_training=False, history=self.history)
@@ -271,13 +281,14 @@ class Training:
                 self.logs = self.epoch(epoch)
             self.place = epoch + 1, 0
             callbacks.call("on_epoch_end", epoch, self.logs)
-            if model.stop_training:  # with no backup, so a resumed run repeats this epoch and stops too
+            if stopped(model, "train"):  # with no backup, so a resumed run repeats this epoch and stops too
                 break
             callbacks.call("_write_backup")
         if (epochs or mark) and model.optimizer is not None:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.call("on_train_end", self.logs)
         callbacks.call("_drop_backup")
+        ranks.highest("ending a fit")  # so that any rank can read what the callbacks wrote
 
     def rehearse(self) -> bool:
         """Tries the rows likeliest to be refused without learning, so that bad data is found before any training.
@@ -318,12 +329,12 @@ class Training:
             return logs
 
         def pause() -> float:
-            if progress.done > progress.first and not model.stop_training:
+            if progress.done > progress.first and not stopped(model, "train"):
                 self.callbacks.call("_write_backup")
             return float(min(x._steps_to_backup() for x in self.callbacks.callbacks))
 
         try:
-            run("train", self.source, step, self.callbacks, progress, lambda: model.stop_training, begun, pause)
+            run("train", self.source, step, self.callbacks, progress, model, begun, pause)
         except NonFiniteError as error:
             number = progress.done + getattr(error.__context__ or error, "steps_done", 0) + 1
             error.args = (f"Step {number} of epoch {epoch + 1} was not taken, and changed no weight. {error}",)

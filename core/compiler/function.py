@@ -71,6 +71,8 @@ class Function:
         eager: Never compile.
     """
 
+    _program = Program
+
     def __init__(
         self, function: Callable[..., Any], batched: int = 0, varying: Collection[int] = (), eager: bool = False
     ) -> None:
@@ -98,9 +100,24 @@ class Function:
     def flat_steps(self, count: int, args: tuple[Any, ...]) -> tuple[optree.PyTreeSpec, list[Array]]:
         ready, call, arrays, streamed = self._bind(count, args)
         if ready is None:
-            return _eagerly(call, arrays, streamed, count)
+            return self._eagerly(call, arrays, streamed, count)
         program, sizes = ready
         return program.structure, program.run(arrays, sizes, count, call)
+
+    def _eagerly(
+        self, call: Call, arrays: list[Array], streamed: int, count: int
+    ) -> tuple[optree.PyTreeSpec, list[Array]]:
+        results = []
+        for step in range(count):
+            given = one_step(arrays, streamed, step, count)
+            try:
+                with transaction():
+                    values, structure = eager_step(call, given)
+                    results.append([value[None] for value in values])
+            except Exception as error:
+                error.steps_done = step  # type: ignore[attr-defined]
+                raise
+        return structure, joined(results)
 
     def rehearse(self, count: int, *args: Any) -> Any:
         """Like `steps`, but no variable changes. Gives None, and runs nothing, if it would run eagerly."""
@@ -178,7 +195,7 @@ class Function:
                 for i, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True))
             ]
             try:
-                program = self._traced((kind, *specs), lambda: Program(call, specs, streamed))  # noqa: B023
+                program = self._traced((kind, *specs), lambda: self._program(call, specs, streamed))  # noqa: B023
             except Exception as error:  # with plain sizes it may work, and otherwise its message is clearer
                 if not names:
                     raise
@@ -237,17 +254,3 @@ def _reason(error: NeedsValue) -> str:
     ]
     where = f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}" if frames else "it"
     return f"{where} needs a tensor's value, as `if`, `float()` and `.numpy()` do. Use `ops`, such as `ops.where`"
-
-
-def _eagerly(call: Call, arrays: list[Array], streamed: int, count: int) -> tuple[optree.PyTreeSpec, list[Array]]:
-    results = []
-    for step in range(count):
-        given = one_step(arrays, streamed, step, count)
-        try:
-            with transaction():
-                values, structure = eager_step(call, given)
-                results.append([value[None] for value in values])
-        except Exception as error:
-            error.steps_done = step  # type: ignore[attr-defined]
-            raise
-    return structure, joined(results)

@@ -10,7 +10,7 @@ import numpy as np
 import optree
 
 from lamella.core import tree
-from lamella.core.compiler.job import Frame, Job, Sizes, joined, one_step
+from lamella.core.compiler.job import Executable, Frame, Job, Sizes, joined, one_step
 from lamella.core.compiler.watch import is_engine
 from lamella.core.convert import as_tensor
 from lamella.core.device import Array, to_device
@@ -67,8 +67,6 @@ class Program:
 
     def compile(self, sizes: Sizes, cause: str) -> None:
         """Does nothing if there is code already, unless it was tuned for far smaller sizes."""
-        from lamella.core.compiler.build import build  # LLVM loads with the first compile
-
         tuned = self._tuned_for or {}
         likely = {
             name: size if name == "batch" else max(size, TYPICAL_SIZE) for name, size in (*sizes, *self._room.items())
@@ -76,8 +74,13 @@ class Program:
         if self._tuned_for is None or any(
             n > (4 if name == "batch" else 16) * tuned[name] for name, n in likely.items()
         ):
-            self._executable, self._idle = build(self.job, tuple(likely.items()), cause), []
+            self._executable, self._idle = self._build(self.job, tuple(likely.items()), cause), []
             self._tuned_for = {name: max(size, tuned.get(name, 0)) for name, size in likely.items()}
+
+    def _build(self, job: Job, sizes: Sizes, cause: str) -> Executable:
+        from lamella.core.compiler.build import build  # LLVM loads with the first compile
+
+        return build(job, sizes, cause)
 
     def run(self, arguments: list[Array], sizes: Sizes, steps: int, function: Call, commit: bool = True) -> list[Array]:
         """Each result, stacked over the steps. `function` is called only for a step that the trace does not cover."""

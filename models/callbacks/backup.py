@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lamella.core.errors import DamagedFileError, require
+from lamella.core.ranks import from_first, is_first, on_first
 from lamella.models import resuming
 from lamella.models.callbacks.base import Callback
 from lamella.models.callbacks.checkpoint import check_save_freq
@@ -67,16 +68,16 @@ class BackupAndRestore(Callback):
             )
         return max(own, default="")
 
-    def _read(self, path: Path) -> Any:
+    def _read(self, path: Path) -> tuple[Path, Any]:
         from lamella.models.saving.weights import hdf5, read_notes
 
         with path.open("rb") as file, hdf5(file, path) as root:
             if not (mark := read_notes(root)):
                 raise DamagedFileError(f"{path} is not a backup.")
-        self._found: Path | None = path
-        return mark
+        return path, mark
 
-    def _read_newest(self) -> Any:
+    @on_first("reading a backup")
+    def _read_newest(self) -> tuple[Path, Any]:
         latest, previous = self._path(_LATEST), self._path(_PREVIOUS)
         try:
             return self._read(latest if latest.exists() else previous)
@@ -84,18 +85,19 @@ class BackupAndRestore(Callback):
             if not (latest.exists() and previous.exists()):
                 error.add_note("To train from the start, remove this backup.")
                 raise
-            mark = self._read(previous)
-            warnings.warn(f"{latest} is damaged, so fit resumes from the backup before it.", stacklevel=6)
+            found = self._read(previous)
+            warnings.warn(f"{latest} is damaged, so fit resumes from the backup before it.", stacklevel=7)
             latest.unlink()  # or the next backup would put it in the good one's place
-            return mark
+            return found
 
     def _find_backup(self, initial_epoch: int, epochs: int) -> Any:
         count = sum(isinstance(x, BackupAndRestore) for x in self._training.callbacks.callbacks)
         require(count == 1, "fit", "a number of BackupAndRestore callbacks", count, "one")
         self._folder = Path(self.backup_dir).expanduser().absolute()
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._name, self._found = self._find_name(), None
-        if not self._name or (place := tuple((mark := self._read_newest())["place"])) <= (initial_epoch, 0):
+        self._name = from_first("looking for a backup", self._find_name())
+        self._found, mark = self._read_newest() if self._name else (None, None)
+        if not mark or (place := tuple(mark["place"])) <= (initial_epoch, 0):
             self._name, self._found = "", None
             return None
         if place > (epochs, 0):
@@ -119,11 +121,12 @@ class BackupAndRestore(Callback):
             return
         self._name = self._name or f"{self._new_name}-{self._shapes()}"
         latest = self._path(_LATEST)
-        if self.double_checkpoint and latest.exists():
+        if self.double_checkpoint and is_first() and latest.exists():
             latest.replace(self._path(_PREVIOUS))
         with noting(self.model, resuming.bookmark(self._training)):
             Model.save_weights(self.model, latest)
 
+    @on_first("removing a backup")
     def _drop_backup(self) -> None:
         for ending in (_PREVIOUS, _LATEST) if self.delete_checkpoint and self._name else ():
             self._path(ending).unlink(missing_ok=True)

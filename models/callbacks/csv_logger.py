@@ -28,6 +28,7 @@ class CSVLogger(Callback):
     """
 
     _backed_up = "_rows", "_columns", "_next"
+    _only_writes = True  # so only rank 0 runs it
 
     def __init__(self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False) -> None:
         require(len(separator) == 1, "CSVLogger", "separator", separator, "one character")

@@ -30,6 +30,7 @@ class TensorBoard(Callback):
     """
 
     _backed_up = ("_batches",)
+    _only_writes = True  # so only rank 0 runs it
 
     def __init__(
         self,

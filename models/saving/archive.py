@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Any
 
 from lamella.core.errors import DamagedFileError
+from lamella.core.ranks import on_first
 from lamella.models.model import Model
 from lamella.models.saving.configs import as_json, serialize_keras_object
 from lamella.models.saving.durable import FORMAT_VERSION, check_seal, check_version, checksum, replacing, seal_for
@@ -33,6 +34,7 @@ _SEAL_BYTES = len(seal_for(0))
 _FAULTS = zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError, TypeError, ValueError
 
 
+@on_first("saving a model")
 def save_model(model: Model, filepath: str | os.PathLike[str], overwrite: bool = True) -> None:
     """Writes the model, its weights, and what `compile` was given, to a `.keras` file."""
     path = destination("save", model, filepath, ".keras", overwrite)
