@@ -19,7 +19,7 @@ from lamella.core.state import current, using
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_NOTE = struct.Struct("40s3d")
+_NOTE = struct.Struct("40s4d")
 """What a rank is about to do, and some numbers. All have one size, so ranks that disagree still hear each other."""
 _ENDING = "ending"
 PIECE = 1 << 28
@@ -66,8 +66,7 @@ class World:
 
     def _swap(self, doing: str, *numbers: float) -> tuple[list[str], list[tuple[float, ...]]]:
         heard = bytearray(_NOTE.size * self.size)
-        _wait(self.comm.Iallgather(note := _NOTE.pack(doing.encode(), *(*numbers, 0, 0, 0)[:3]), heard))
-        del note  # MPI reads it until here
+        _wait(self.comm.Iallgather(_NOTE.pack(doing.encode(), *numbers, *[0] * (4 - len(numbers))), heard))
         topics, *columns = zip(*_NOTE.iter_unpack(heard), strict=True)
         return [topic.rstrip(b"\0").decode() for topic in topics], columns[: len(numbers)]
 

@@ -216,7 +216,7 @@ class Steps(Layer):
         return self._test(data)
 
     def _state(self) -> list[Variable]:
-        owners = [self, *self._tracked_metrics(), *optimizers_of(self)]
+        owners: list[Any] = [self, *self._tracked_metrics(), *optimizers_of(self)]
         return list(dict.fromkeys(x for owner in owners for x in owner.variables))
 
     def _function(self, name: str) -> Function:

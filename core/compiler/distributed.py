@@ -8,7 +8,8 @@ import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,16 @@ from lamella.core.graph.sharding import over_all_rows, sharded
 from lamella.core.ranks import from_first, world
 from lamella.core.variable import Variable
 
-_PROBES = np.arange(256) * 2_654_435_761
-"""Scattered positions. The values there tell one array from another."""
+
+@lru_cache(1024)
+def _probes(size: int) -> Array:
+    return np.arange(min(size, 256)) * 2_654_435_761 % max(size, 1)
 
 
 def _fingerprint(arrays: Sequence[Array]) -> int:
-    total = zlib.crc32(repr([x.shape for x in arrays]).encode())
-    for x in arrays:
-        total = zlib.crc32(to_host(x.reshape(-1)[_PROBES % x.size]) if x.size else b"", total)
-    return total
+    """From the shapes, and the values at some scattered positions."""
+    samples = [to_host(x.reshape(-1)[_probes(x.size)]) for x in arrays]
+    return zlib.crc32(b"".join([repr([x.shape for x in arrays]).encode(), *samples]))
 
 
 def _equalize(variables: Sequence[Variable]) -> None:
@@ -85,33 +87,36 @@ class _SharedProgram(Program):
             return _Divided(job, sizes, build)
         if any(isinstance(rows := x.shape[0], int) and rows > 1 for x in job.graph.inputs[: job.streamed]):
             warnings.warn(
-                f"Every rank computes all of {cause}, so more ranks are no faster: it needs a fixed number of rows, "
-                "as stateful layers and `int(x.shape[0])` do.",
+                f"Every rank takes the whole batch in {cause.rpartition(' for ')[0]}, so more ranks are no faster. It "
+                "needs a fixed number of rows, as the Kalman filter, stateful layers and `len(x)` do.",
                 stacklevel=1,
             )
         return build(job, sizes)
 
     def run(self, arguments: list[Array], sizes: Sizes, steps: int, function: Call, commit: bool = True) -> list[Array]:
         variables = [variable for variable, _ in self.variables]
-        changed = [not self.left or x.storage() is not self.left[i] for i, x in enumerate(variables)]
-        if _meet(self.fingerprint + steps, arguments, any(changed)):
-            anywhere = world().add_up(np.array(changed, "int32"))
-            _equalize([x for x, count in zip(variables, anywhere, strict=True) if count])
+        state = [x.storage() for x in variables]
+        assigned = [not self.left or x is not self.left[i] for i, x in enumerate(state)]
+        contents, changes = _meet(self.fingerprint + steps, arguments, _fingerprint(state), any(assigned))
+        if len(set(contents)) > 1:  # loading a file writes in place, and other processors may round otherwise
+            _equalize(variables)
+        elif any(changes):
+            _equalize(list(compress(variables, world().add_up(np.array(assigned, "int32")))))
         results = super().run(arguments, sizes, steps, function, commit)
         self.left = [x.storage() for x in variables]
         return results
 
 
-def _meet(step: int, arguments: Sequence[Array], changed: bool) -> bool:
-    """Makes sure that the ranks are about to do the same. Gives whether a variable has `changed` on any."""
-    steps, data, changes = world().meet("running a model", step, _fingerprint(arguments), changed)
+def _meet(step: int, arguments: Sequence[Array], *others: float) -> list[tuple[float, ...]]:
+    """Makes sure that the ranks are about to do the same. Gives the `others` as each has them."""
+    steps, data, *rest = world().meet("running a model", step, _fingerprint(arguments), *others)
     for found, what, fix in [
         (data, "data", "Give every rank all the data: it takes its own share. Seed whatever makes or shuffles it"),
         (steps, "model or step", "Build and change the model alike on every rank, and seed its random constants"),
     ]:
-        if others := [rank for rank, x in enumerate(found) if x != found[0]]:
-            raise RuntimeError(f"Rank {others[0]} got other {what} than rank 0, but expected the same.\n{fix}.")
-    return any(changes)
+        if odd := [rank for rank, x in enumerate(found) if x != found[0]]:
+            raise RuntimeError(f"Rank {odd[0]} got other {what} than rank 0, but expected the same.\n{fix}.")
+    return rest
 
 
 class SharedFunction(Function):
@@ -123,16 +128,11 @@ class SharedFunction(Function):
         super().__init__(*args)
         self.variables = variables
 
-    def recheck(self, thoroughly: bool) -> None:
-        super().recheck(thoroughly)
-        for program in self._programs.values():  # loading a file writes in place
-            vars(program)["left"] = ()
-
     def _eagerly(self, call: Call, arrays: list[Array], streamed: int, count: int) -> Any:
         """Such code may depend on anything in its process, so what rank 0 found is what counts."""
-        _meet(count, arrays, False)
+        _meet(count, arrays)
         structure, stacks = super()._eagerly(call, arrays, streamed, count)
         stacks, variables = from_first("running a model", list(map(to_host, stacks))), self.variables()
-        _meet(zlib.crc32(repr([(x.shape, x.dtype) for x in variables]).encode()), (), False)
+        _meet(zlib.crc32(repr([(x.shape, x.dtype) for x in variables]).encode()), ())
         _equalize(variables)
         return structure, list(map(to_device, stacks))

@@ -3,20 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from lamella.core import primitives as p
 from lamella.core.compiler.fusion import is_native
 from lamella.core.compiler.job import Executable, Frame, Job, Sizes, joined, one_step
 from lamella.core.device import Array, contiguous
-from lamella.core.dims import product, resolve
+from lamella.core.dims import product, resolve, symbols
 from lamella.core.dtypes import COMPLEX
 from lamella.core.errors import NeedsRoom
 from lamella.core.graph.graph import Graph, is_constant
+from lamella.core.graph.order import prerequisites
 from lamella.core.graph.rewrites import simplify
 from lamella.core.graph.scan import Scan
 from lamella.core.tensor import Tensor
 from lamella.core.tree import topological
+
+MOST_REPEATED = 32
+"""The operations that a segment may compute again, to be spared one value from an earlier segment."""
 
 
 def _is_evaluated(level: int) -> bool:
@@ -29,22 +32,45 @@ def _one_step(frame: Frame, inputs: list[Array], sizes: Mapping[str, int]) -> li
     return [stack[0, ...] for stack in stacks] if passed else None
 
 
+def _crossing(levels: dict[Tensor, int], read: set[Tensor], fixed: set[Tensor], sizes: dict[str, int]) -> set[Tensor]:
+    """The values that are handed from segment to segment. Others that are `read` later are computed again there.
+
+    That is cheaper for a view, or for a short formula of values that are handed over anyway.
+    """
+    crossing = fixed & levels.keys()
+
+    def size(x: Tensor) -> int:
+        return resolve(product(x.shape), dict.fromkeys(symbols(*x.shape), 1) | sizes)
+
+    def hand_over(x: Tensor) -> None:
+        def is_repeated(y: Tensor) -> bool:
+            light = isinstance(y.op, p.View | p.Pad | p.Elementwise | p.Iota) and not _is_evaluated(levels.get(y, 1))
+            return light and y not in crossing and 8 * size(y) >= size(x)
+
+        chain = [y for y in topological([x], lambda y: y.inputs if is_repeated(y) else ()) if y in levels]
+        sources = [y for y in chain if not is_repeated(y)]
+        short = len(chain) <= MOST_REPEATED and sum(min(size(y), size(x)) for y in sources) < 3 * size(x)
+        if short and 2 * sum(size(y) for y in sources if y not in crossing) <= size(x):
+            crossing.update(sources)
+        elif is_repeated(x) and isinstance(x.op, p.View | p.Pad) and size(x.inputs[0]) <= size(x):
+            hand_over(x.inputs[0])
+        elif x in levels:
+            crossing.add(x)
+
+    for node in filter(read.__contains__, levels):
+        hand_over(node)
+    return crossing
+
+
 class Segmented:
     """Compiled and evaluated graphs in turn. The last is compiled, and alone updates the state."""
 
     def __init__(self, job: Job, sizes: Sizes, build: Callable[[Job, Sizes], Executable]) -> None:
         self.job, graph = job, job.graph
         levels: dict[Tensor, int] = {}
-        counters = {node.op.count: node for node in graph.operations if isinstance(node.op, p.Positions)}
-
-        def operands(node: Any) -> list[Tensor]:
-            """With the nodes that set the sizes which it uses."""
-            sized = [counters[name] for name in sorted(node.op.symbols() & counters.keys())]
-            return [x for x in (*node.inputs, *sized) if x.op and not is_constant(x)]
-
         likely = dict(sizes)
-        for node in topological(graph.operations, operands):
-            level = max((levels[x] for x in operands(node)), default=0)
+        for node, operands in prerequisites(graph).items():
+            level = max((levels[x] for x in operands), default=0)
             evaluated = _is_evaluated(level) if isinstance(node.op, p.Item) else not is_native(node)
             levels[node] = level if _is_evaluated(level) == evaluated else level + 1
             if isinstance(node.op, p.Positions):
@@ -57,17 +83,22 @@ class Segmented:
         needs: dict[int, dict[Tensor, None]] = defaultdict(dict)
         for level, read in [*((level, node.inputs) for node, level in levels.items()), (last, final)]:
             needs[level] |= dict.fromkeys(x for x in read if levels.get(x, -1) < level and not is_constant(x))
-        crossing = {x for read in [*needs.values(), job.results] for x in read}
+        fixed = {x for level, read in needs.items() if _is_evaluated(level) for x in read}
+        fixed |= set(job.results) - set(final)
+        crossing = _crossing(levels, {x for read in needs.values() for x in read}, fixed, likely)
 
         self.segments: list[tuple[Job, Executable | None]] = []
         state, roots = graph.inputs[job.arguments :], set(graph.checks)
         for level in sorted({*levels.values(), last}):
             own = [node for node in levels if levels[node] == level]
-            arguments = [x for x in needs[level] if x not in set(state)]
+            given = crossing | set(graph.inputs)
+            reached = topological(list(needs[level]), lambda x: () if x in given or is_constant(x) else x.inputs)  # noqa: B023
+            arguments = [x for x in reached if x in given and x not in set(state)]
             outputs = final if level == last else [x for x in own if x in crossing]
             updated = tuple(i - job.arguments + len(arguments) for i in job.updated if level == last)
             part = Job(Graph(arguments + state, outputs, [x for x in own if x in roots]), len(arguments), 0, updated)
-            self.segments.append((part, None if _is_evaluated(level) else build(part, tuple(likely.items()))))
+            if level == last or part.graph.outputs or part.graph.checks:
+                self.segments.append((part, None if _is_evaluated(level) else build(part, tuple(likely.items()))))
 
         self.bodies: dict[Tensor, Executable] = {}  # Python takes such a loop's steps, but they are compiled
         for node, level in levels.items():
@@ -77,6 +108,8 @@ class Segmented:
 
     def frame(self) -> Frame:
         frames = [executable.frame() if executable else None for _, executable in self.segments]
+        for frame in filter(None, frames[:-1]):  # fresh memory for each step can cost more than its arithmetic
+            vars(frame)["recycles"] = True
         bodies = {node: partial(_one_step, executable.frame()) for node, executable in self.bodies.items()}
 
         def step(arguments: list[Array], state: Sequence[Array], sizes: Sizes, commit: bool) -> list[Array] | None:

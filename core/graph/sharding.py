@@ -16,13 +16,13 @@ from lamella.core import primitives as p
 from lamella.core.dims import BATCH, Dim, Shape, Size, product, resolve, substitute, symbol, symbols
 from lamella.core.dtypes import COMPLEX, ITEMSIZE
 from lamella.core.graph.axes import labels, per_row, row_axes
+from lamella.core.graph.bundling import bundled
 from lamella.core.graph.graph import Graph, is_constant
 from lamella.core.graph.rewrites import simplify
 from lamella.core.graph.scan import Scan
 from lamella.core.graph.trace import Trace
 from lamella.core.state import using
 from lamella.core.tensor import Tensor
-from lamella.core.tree import topological
 
 ALL_ROWS, FIRST_ROW, RANK = map(symbol, ["all_rows", "first_row", "rank"])
 SMALL_ROW = 256
@@ -53,7 +53,7 @@ def sharded(graph: Graph, ranks: int, sizes: Mapping[str, int]) -> Graph:
         if sharding.failures:  # the caller evaluates the step whole to find the error
             count = p.AllReduce()(sum(sharding.failures[1:], sharding.failures[0]))
             checks.append(p.Check(ValueError)(p.EQUAL(count, _zero("float32")), count))
-        return _bundled(Graph(inputs, [sharding.get(x, WHOLE) for x in graph.outputs], checks))
+        return bundled(Graph(inputs, [sharding.get(x, WHOLE) for x in graph.outputs], checks))
 
 
 def _zero(dtype: str) -> Tensor:
@@ -236,32 +236,3 @@ class _Sharding:
 
 def _position(label: Hashable, names: Any) -> Form:
     return list(names).index(label) if label in list(names) else WHOLE
-
-
-def _bundled(graph: Graph) -> Graph:
-    """Sums of one type that do not wait for each other share a message."""
-    graph = simplify(graph)
-    counters = {node.op.count: node for node in graph.operations if isinstance(node.op, p.Positions)}
-
-    def needs(node: Any) -> list[Tensor]:
-        sized = [counters[name] for name in sorted(node.op.symbols() & counters.keys())]
-        return [x for x in (*node.inputs, *sized) if x.op and not is_constant(x)]
-
-    rounds: dict[Tensor, int] = {}
-    messages: dict[tuple[int, str], list[Tensor]] = defaultdict(list)
-    for node in topological(graph.operations, needs):
-        rounds[node] = max((rounds[x] for x in needs(node)), default=0) + isinstance(node.op, p.AllReduce)
-        if isinstance(node.op, p.AllReduce):
-            messages[rounds[node], node.dtype].append(node)
-
-    new: dict[Tensor, Tensor] = {}
-    for node in sorted(rounds, key=rounds.__getitem__):
-        if not isinstance(node.op, p.AllReduce):
-            new[node] = node.op(*(new.get(x, x) for x in node.inputs))  # type: ignore[misc]
-        elif node not in new:
-            sums = messages[rounds[node], node.dtype]
-            flat = [p.Reshape((product(x.shape),))(new.get(x.inputs[0], x.inputs[0])) for x in sums]
-            message = node.op((join := p.Concatenate(0))(*flat))
-            for x, part, start in zip(sums, flat, join.starts(*flat), strict=False):
-                new[x] = p.Reshape(x.shape)(p.slice_axis(message, 0, start, part.shape[0]))
-    return Graph(graph.inputs, *([new.get(x, x) for x in nodes] for nodes in (graph.outputs, graph.checks)))

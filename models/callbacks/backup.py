@@ -28,6 +28,7 @@ class BackupAndRestore(Callback):
     """
 
     _saves = True
+    _found: Path | None
 
     def __init__(
         self,

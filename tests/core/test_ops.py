@@ -64,7 +64,7 @@ def test_every_primitive_is_in_the_table():
     }
     abstract = {Op, primitives.Elementwise, primitives.View, primitives.Product, primitives.Several}
     tested_apart = {primitives.THREEFRY, primitives.Read, primitives.Eigenvectors, primitives.Saved}
-    assert declared - used == abstract | tested_apart
+    assert declared - used == abstract | tested_apart | {primitives.AllReduce}
 
 
 def test_every_public_op_is_in_the_table():

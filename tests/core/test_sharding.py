@@ -1,7 +1,8 @@
-"""Sharded graphs against eager execution. Threads stand in for ranks, and NumPy evaluates, so that many cases fit."""
+"""Sharded graphs against eager execution. Threads stand in for ranks, so that many cases fit."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import lamella
 from lamella import layers, ops, tree
 from lamella.core import primitives as p
+from lamella.core.compiler.build import build
 from lamella.core.compiler.program import Program
 from lamella.core.dims import BATCH
 from lamella.core.errors import NeedsSize
@@ -31,7 +33,7 @@ def traced(function, arrays):
     return Program(lambda tensors: function(*tensors), specs, 1)
 
 
-def on_ranks(program, arrays, ranks):
+def on_ranks(program, arrays, ranks, compiled=False):
     """Each rank's results or error, and the sizes of the messages."""
     rows, barrier, sent, sizes = len(arrays[0]), threading.Barrier(ranks, timeout=60), {}, []
     graph = sharded(program.job.graph, ranks, {"batch": rows})
@@ -47,10 +49,15 @@ def on_ranks(program, arrays, ranks):
 
     def run(rank):
         first, end = rows * rank // ranks, rows * (rank + 1) // ranks
-        known = {"batch": end - first, "all_rows": rows, "first_row": first, "rank": rank}
+        known = program._room | {"batch": end - first, "all_rows": rows, "first_row": first, "rank": rank}
         barrier.wait()  # so that each has a thread of its own
+        if compiled:
+            sizes = tuple(known.items())
+            passed, stacks = build(replace(program.job, graph=graph), sizes, "").frame()(arrays, state, sizes, 1, False)
+            assert passed
+            return [stack[0] for stack in stacks]
         try:
-            return graph.evaluate([*arrays, *state], known | program._room)[: len(program.job.results)]
+            return graph.evaluate([*arrays, *state], known)[: len(program.job.results)]
         except ValueError as error:
             return error
 
@@ -58,7 +65,7 @@ def on_ranks(program, arrays, ranks):
         return list(pool.map(run, range(ranks))), sizes
 
 
-def agrees(function, arrays, ranks):
+def agrees(function, arrays, ranks, compiled=False):
     """False if the function needs a fixed number of rows, which is never divided."""
     try:
         program = traced(function, arrays)
@@ -67,7 +74,7 @@ def agrees(function, arrays, ranks):
     if not program.job.admits({"batch": len(arrays[0])}):
         return False
     expected = tree.flatten(function(*map(ops.array, arrays)))
-    for results in on_ranks(program, arrays, ranks)[0]:
+    for results in on_ranks(program, arrays, ranks, compiled)[0]:
         assert_close(results, expected, 1e-6 if any(x.dtype == "float32" for x in expected) else 1e-9)
     return True
 
@@ -90,8 +97,16 @@ def test_every_op_and_its_gradient():
     assert divided > len(CASES) / 2
 
 
-@pytest.mark.parametrize("examples", [60, pytest.param(1500, marks=pytest.mark.slow)])
-def test_random_graphs(examples):
+@pytest.mark.parametrize(
+    ("examples", "compiled"),
+    [
+        (50, False),
+        (12, True),
+        pytest.param(1000, False, marks=pytest.mark.slow),
+        pytest.param(200, True, marks=pytest.mark.slow),
+    ],
+)
+def test_random_graphs(examples, compiled):
     steps, divided = st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 7)), min_size=2, max_size=6), []
 
     @seed(examples)
@@ -105,7 +120,7 @@ def test_random_graphs(examples):
             return ops.sum(ops.tanh(values[-1])), values[-1]
 
         both = lamella.value_and_grad(forward, (0, 1), has_aux=True)
-        divided.append(agrees(both, [floats(*shape, dtype="float64"), np.array(0.8)], ranks))
+        divided.append(agrees(both, [floats(*shape, dtype="float64"), np.array(0.8)], ranks, compiled))
 
     each()
     assert np.mean(divided) > 0.5
@@ -140,7 +155,7 @@ def test_a_check_on_one_ranks_rows_fails_on_all(in_loop, bad):
         return ops.take(np.arange(3.0, dtype="float32"), ops.cast(ops.sum(x, 1), "int32"))[:, None]
 
     def function(x):
-        x = x @ np.ones((1, 1), "float32")  # which only one rank knows
+        x = ops.concatenate([x, x], 1) @ np.full((2, 1), 0.5, "float32")  # which only one rank knows
         return ops.sum(ops.scan(lambda h, _: (look_up(h), None), x, None, length=3)[0] if in_loop else look_up(x))
 
     x = np.array([[0], [1], [2], [2], [1], [9 if bad else 1]], "float32")

@@ -114,6 +114,20 @@ def steered(folder):
     return fitted(model, X[:48], Y[:48], batch_size=16, epochs=3, callbacks=hooks), int(model.optimizer.iterations)
 
 
+def edited(folder):
+    """Between steps, rank 0 alone loads a file, and then changes one number."""
+    model, x, y = lamella.Sequential([lamella.Input((6,)), layers.Dense(900)]), X[:16], floats(16, 900)
+    model.compile("sgd", "mse")
+    model.save_weights(folder / "first.weights.h5")
+    losses = [model.train_on_batch(x, y)]
+    if rank() == 0:
+        model.load_weights(folder / "first.weights.h5")
+    losses.append(model.train_on_batch(x, y))
+    if rank() == 0:
+        model.layers[0].kernel.assign_add(np.arange(5400).reshape(6, 900) == 4321)
+    return losses, model.train_on_batch(x, y), model.get_weights()
+
+
 def refused(folder):
     model, errors = small(), []
     before, nan, label = model.get_weights(), X[:16].copy(), Y[:16].copy()

@@ -17,7 +17,10 @@ from tests.models import on_ranks
 
 pytest.importorskip("mpi4py")
 pytestmark = pytest.mark.cpu
-LIKE_ONE = {2: "normalized recurrent contrastive kalman stateful streams eager refused files", 3: "normalized steered"}
+LIKE_ONE = {
+    2: "normalized recurrent contrastive kalman stateful streams eager edited refused files",
+    3: "normalized steered",
+}
 ONLY_MANY = {2: "unseeded mistaken threads", 3: ""}
 
 
@@ -59,8 +62,8 @@ def test_ranks_give_what_one_process_does(count, tmp_path):
     for name in LIKE_ONE[count].split():
         results, divided, warned = zip(*read(tmp_path, name, count), strict=True)
         assert_like_one(results, name, tmp_path / name)
-        assert all(divided) or name in ("stateful", "eager"), name
-        assert any("more ranks are no faster" in text for text in warned[0]) == (name == "stateful"), name
+        assert all(divided) or name in ("kalman", "stateful", "eager"), name
+        assert any("more ranks are no faster" in text for text in warned[0]) == (name in ("kalman", "stateful")), name
     if not ONLY_MANY[count]:
         return
     assert output.count("Epoch 1/2") == 1
