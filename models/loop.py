@@ -17,6 +17,7 @@ from lamella.core.compiler.function import Function
 from lamella.core.device import Array, to_host
 from lamella.core.errors import DTypeError, NonFiniteError, NonFiniteInputError, OutOfRangeError, ShapeError
 from lamella.core.random import new_seed
+from lamella.core.state import current
 from lamella.core.variable import transaction
 from lamella.models import resuming
 from lamella.models.callbacks import CallbackList, History, Logs, TerminateOnNaN
@@ -37,9 +38,9 @@ _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "
 def stopped(model: Trainer, phase: str) -> bool:
     """Whether a callback has asked for that, on any rank."""
     flag = _STOP_FLAGS[phase]
-    if asked := bool(ranks.highest("between steps", bool(getattr(model, flag)))):
+    if current.world and ranks.highest("between steps", bool(getattr(model, flag))):
         vars(model)[flag] = True
-    return asked
+    return bool(getattr(model, flag))
 
 
 def run(

@@ -101,6 +101,7 @@ def test_without_mpiexec_there_is_one_rank():
 
 
 def test_names():
+    lamella.distribution.set_distribution(None)
     assert lamella.distribution.distribution() is None
     assert lamella.distribution.list_devices("CPU") == ["cpu:0"]
     with pytest.raises(ValueError, match="a `DataParallel` or None"):
