@@ -108,8 +108,10 @@ class Segmented:
 
     def frame(self) -> Frame:
         frames = [executable.frame() if executable else None for _, executable in self.segments]
-        for frame in filter(None, frames[:-1]):  # fresh memory for each step can cost more than its arithmetic
-            vars(frame)["recycles"] = True
+        if any(isinstance(node.op, p.AllReduce) for node in self.job.graph.operations):
+            # Activations cross then, and fresh memory for them at each step costs more than their arithmetic.
+            for frame in filter(None, frames[:-1]):
+                vars(frame)["recycles"] = True
         bodies = {node: partial(_one_step, executable.frame()) for node, executable in self.bodies.items()}
 
         def step(arguments: list[Array], state: Sequence[Array], sizes: Sizes, commit: bool) -> list[Array] | None:
