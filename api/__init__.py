@@ -1,9 +1,9 @@
 """Keras-style layers and models on a compiled tensor engine."""
 
 from lamella import (
-    _left_out, activations, backend, callbacks, config, constraints, datasets, errors, initializers, layers, losses,
-    metrics, mixed_precision, models, ops, optimizers, preprocessing, random, regularizers, saving, tree, utils,
-    wrappers,
+    _left_out, activations, backend, callbacks, config, constraints, datasets, distribution, errors, initializers,
+    layers, losses, metrics, mixed_precision, models, ops, optimizers, preprocessing, random, regularizers, saving,
+    tree, utils, wrappers,
 )
 from lamella.core.compiler.jit import jit
 from lamella.core.device import device
@@ -33,7 +33,8 @@ def version() -> str:
 __all__ = [
     "GradientTape", "Input", "InputSpec", "KerasTensor", "Layer", "Loss", "Metric", "Model", "Optimizer", "Sequential",
     "SparseTensor", "Tensor", "Variable", "activations", "backend", "callbacks", "check_gradients", "config",
-    "constraints", "custom_gradient", "datasets", "device", "errors", "grad", "initializers", "jacobian", "jit",
-    "layers", "losses", "metrics", "mixed_precision", "models", "name_scope", "ops", "optimizers", "preprocessing",
-    "random", "regularizers", "saving", "tree", "utils", "value_and_grad", "version", "vmap", "wrappers",
+    "constraints", "custom_gradient", "datasets", "device", "distribution", "errors", "grad", "initializers",
+    "jacobian", "jit", "layers", "losses", "metrics", "mixed_precision", "models", "name_scope", "ops", "optimizers",
+    "preprocessing", "random", "regularizers", "saving", "tree", "utils", "value_and_grad", "version", "vmap",
+    "wrappers",
 ]

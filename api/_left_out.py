@@ -15,7 +15,10 @@ _BACKEND_MATHS = """
 _TABLE = {
     "it is of no use without pretrained weights": {"": "applications"},
     "it is tied to another framework": {
-        "": "distribution export", "layers": "FlaxLayer JaxLayer TFSMLayer TorchModuleWrapper",
+        "": "export", "layers": "FlaxLayer JaxLayer TFSMLayer TorchModuleWrapper",
+    },
+    "every rank holds the whole model. Use `DataParallel`": {
+        "distribution": "DeviceMesh LayoutMap ModelParallel TensorLayout distribute_tensor",
     },
     "there is no quantization": {"": "quantizers"},
     "use the preprocessing layers one by one": {"utils": "FeatureSpace"},

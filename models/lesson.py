@@ -17,12 +17,12 @@ from lamella.layers.calling import Statistics, scope
 from lamella.optim.lesson import Term
 
 if TYPE_CHECKING:
-    from lamella.models.trainer import Trainer
+    from lamella.models.steps import Steps
 
 
 @dataclass
 class ModelLesson:
-    model: Trainer
+    model: Steps
     weights: list[Variable]
     tape: GradientTape
     loss: Tensor
@@ -75,7 +75,7 @@ class ModelLesson:
         return [seed.state for layer in self.model._flatten_layers() for seed in layer._parts(SeedGenerator)]
 
 
-def by_sample(model: Trainer, statistics: Statistics, training: bool) -> Callable[[Any], list[Tensor]]:
+def by_sample(model: Steps, statistics: Statistics, training: bool) -> Callable[[Any], list[Tensor]]:
     if layer := model._stateful():
         raise ValueError(
             f"{model.optimizer} takes samples one by one, but {layer} is stateful and needs whole batches.\n"

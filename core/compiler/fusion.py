@@ -26,7 +26,7 @@ def is_native(node: Tensor) -> bool:
             return node.inputs[-1].dtype in dtypes
         case Scan(body=body, guard=guard):  # a recorded CUDA graph cannot skip steps
             return all(map(is_native, body.operations)) and (guard is None or current.device == "cpu")
-    return not isinstance(node.op, p.Argsort | p.CumulativeSum | p.Positions | p.Eigenvectors)
+    return not isinstance(node.op, p.Argsort | p.CumulativeSum | p.Positions | p.Eigenvectors | p.AllReduce)
 
 
 def stored_values(graph: Graph, sinks: Mapping[int, Hashable]) -> set[Tensor]:

@@ -13,6 +13,7 @@ from lamella.core.device import to_host
 from lamella.core.errors import DamagedFileError, require
 from lamella.core.holder import Holder
 from lamella.core.random import SeedGenerator
+from lamella.core.ranks import on_first
 from lamella.layers.layer import Layer
 from lamella.models.model import Model
 from lamella.models.saving import durable
@@ -40,6 +41,7 @@ def destination(who: str, model: Model, filepath: str | os.PathLike[str], suffix
     return path
 
 
+@on_first("saving weights")
 def save_weights(model: Model, filepath: str | os.PathLike[str], overwrite: bool) -> None:
     with durable.replacing(destination("save_weights", model, filepath, ".weights.h5", overwrite)) as file:
         write_weights(model, Window(file), durable.HEADER_BYTES)

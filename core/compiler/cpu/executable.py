@@ -59,6 +59,9 @@ class Executable:
 class Frame:
     """The scratch memory of one call at a time, and the table of addresses that the code reads."""
 
+    recycles = False
+    """Whether each call, of one step, may overwrite the results of the last."""
+
     def __init__(self, executable: Executable) -> None:
         self.executable, slots, lowered = executable, executable.slots, executable.lowered
         self.words = (ctypes.c_int64 * (len(slots) + 1))()  # the last word takes what the code never reads
@@ -78,7 +81,7 @@ class Frame:
 
     def _resize(self, sizes: Sizes) -> None:
         plan: Plan = self.executable.plan(sizes)
-        self.sizes = None
+        self.sizes, self.kept = None, list[Array]()
         if len(self.arena) < plan.size:
             self.arena = allocate((plan.size,), "uint8")
         base, private = _address(self.arena), {x for stage in self.executable.stages for x in stage.private}
@@ -94,7 +97,8 @@ class Frame:
     ) -> tuple[int, list[Array]]:
         if sizes != self.sizes:
             self._resize(sizes)
-        words, outputs = self.words, [np.empty((steps, *shape), dtype) for shape, dtype in self.specs]
+        words, outputs = self.words, self.kept or [np.empty((steps, *shape), dtype) for shape, dtype in self.specs]
+        self.kept = outputs if self.recycles else []
         for slot, array in zip(self.argument_slots, arguments + outputs, strict=True):
             words[slot] = _address(array)
         for index, array in enumerate(state):
