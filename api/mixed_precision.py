@@ -1,5 +1,11 @@
-"""Other names for `config`'s dtype policy. There are no mixed policies."""
+"""Computing in 16-bit floats, with weights in float32."""
 
-from lamella.config import dtype_policy as global_policy, set_dtype_policy as set_global_policy
+from lamella.core.precision import DTypePolicy, global_policy, set_global_policy
+from lamella.optim.scaling import LossScaleOptimizer
 
-__all__ = ["global_policy", "set_global_policy"]
+Policy, dtype_policy, set_dtype_policy = DTypePolicy, global_policy, set_global_policy
+
+__all__ = [
+    "DTypePolicy", "LossScaleOptimizer", "Policy", "dtype_policy", "global_policy", "set_dtype_policy",
+    "set_global_policy",
+]

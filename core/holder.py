@@ -89,7 +89,7 @@ class Holder(Configurable):
                 raise ShapeError(
                     f"{self} asks for a weight of shape {tuple(shape)}, which is more than the file holds."
                 )
-        variable = Variable(initializer, shape, dtype, trainable, name or f"variable_{len(created)}")
+        variable = Variable(initializer, shape, dtype, trainable, name or f"variable_{len(created)}", autocast=False)
         variable.path = scoped(f"{vars(self).get('name')}/{variable.name}")
         created.append(variable)
         vars(self)["_filled"][variable._arrival] = next(arrivals)

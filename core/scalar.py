@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from lamella.core.dtypes import HALVES
 from lamella.core.tree import topological
 
 _interned: WeakValueDictionary[tuple[Any, ...], Scalar] = WeakValueDictionary()
@@ -76,8 +77,13 @@ class Scalar:
         return Scalar("bitcast", (self,), dtype)
 
 
+def stored(dtype: str) -> str:
+    """The type as kernels know it: a 16-bit float is its bits."""
+    return "uint16" if dtype in HALVES else dtype
+
+
 def constant(value: Any, dtype: str) -> Scalar:
-    return Scalar("constant", (), dtype, np.asarray(value).astype(dtype).item())
+    return Scalar("constant", (), stored(dtype), np.asarray(value).astype(dtype).view(stored(dtype)).item())
 
 
 def select(condition: Scalar, a: Any, b: Any) -> Scalar:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -22,6 +23,14 @@ from lamella.core.state import Edits, arrivals, current, using
 from lamella.core.tensor import Tensor
 
 
+class Reading(threading.local):
+    dtype: str | None = None
+    """Inside a layer with a mixed policy: the type to which float variables are cast."""
+
+
+reading = Reading()
+
+
 class Variable(Concrete):
     """A tensor whose value can be assigned. In a trace, an assignment is an output of the graph.
 
@@ -30,6 +39,7 @@ class Variable(Concrete):
         shape: Needed with a function.
         dtype: Defaults to the value's, with `floatx()` for any float.
         trainable: Whether optimizers update it.
+        autocast: Whether a layer with a mixed policy reads it in 16 bits.
 
     >>> total = Variable([1.0, 2.0])
     >>> total.assign_add([1.0, 1.0]).numpy()
@@ -48,8 +58,10 @@ class Variable(Concrete):
         dtype: Any = None,
         trainable: bool = True,
         name: str | None = None,
+        autocast: bool = True,
     ) -> None:
         Variable.made += 1
+        self.autocast = autocast
         self.name = name or auto_name("variable")
         self.path = scoped(self.name)
         if callable(initializer):
@@ -86,6 +98,10 @@ class Variable(Concrete):
     @property
     def value(self) -> Tensor:
         """The value now. Later assignments do not change the tensor."""
+        value = self._exact()
+        return as_tensor(value, reading.dtype) if reading.dtype and self.autocast and is_float(self.dtype) else value
+
+    def _exact(self) -> Tensor:
         given: Tensor | None = current.stand_ins.get(self) if current.stand_ins else None
         if given is not None and (not current.trace or current.trace.assigned.get(self) is given):
             return given
@@ -93,7 +109,7 @@ class Variable(Concrete):
         return p.Read(self)(value) if current.trace or current.tapes else value
 
     def numpy(self) -> Array:
-        return (self.value if current.trace else Tensor.of(self._storage)).numpy()
+        return (self._exact() if current.trace else Tensor.of(self._storage)).numpy()
 
     def assign(self, value: TensorLike) -> Variable:
         tensor = self._checked(value)
@@ -107,10 +123,10 @@ class Variable(Concrete):
         return self
 
     def assign_add(self, value: TensorLike) -> Variable:
-        return self.assign(self + value)
+        return self.assign(self._exact() + value)
 
     def assign_sub(self, value: TensorLike) -> Variable:
-        return self.assign(self - value)
+        return self.assign(self._exact() - value)
 
     def storage(self, writable: bool = False) -> Array:
         """The array itself, on the current device. It is copied before a write if tensors share it."""

@@ -201,7 +201,7 @@ class Projected(Attending):
             new if self.use_bias else None,
             name="attention_output" if role == "output" else role,
             trainable=self.trainable,
-            dtype=self.dtype,
+            dtype=self.dtype_policy,
             **options,
         )
         dense.build(input_shape)

@@ -18,12 +18,14 @@ from lamella.core import ops, tree
 from lamella.core.convert import as_tensor, with_mask
 from lamella.core.device import is_array
 from lamella.core.dims import same_shape, static
-from lamella.core.dtypes import is_float
+from lamella.core.dtypes import HALVES, is_float
 from lamella.core.errors import ShapeError
 from lamella.core.graph.symbolic import KerasTensor
+from lamella.core.precision import recast
 from lamella.core.sparse import is_scipy_sparse
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
+from lamella.core.variable import reading
 
 
 @dataclass
@@ -69,13 +71,13 @@ class Scope(threading.local):
             self.statistics = before
 
     @contextmanager
-    def entering(self, training: Any) -> Iterator[None]:
-        before = self.training
-        self.depth, self.training = self.depth + 1, training
+    def entering(self, training: Any, half: str | None) -> Iterator[None]:
+        before = self.training, reading.dtype
+        self.depth, self.training, reading.dtype = self.depth + 1, training, half
         try:
             yield
         finally:
-            self.depth, self.training = self.depth - 1, before
+            self.depth, (self.training, reading.dtype) = self.depth - 1, before
 
 
 scope = Scope()
@@ -118,6 +120,8 @@ def as_tensors(value: Any, float_type: str | None) -> Any:
         if not (isinstance(x, Tensor) or is_array(x) or is_scipy_sparse(x) or (hasattr(x, "__array__") and np.ndim(x))):
             return x
         tensor = as_tensor(x)
+        if float_type and is_float(tensor.dtype) and (float_type in HALVES or tensor.dtype in HALVES):
+            return recast(tensor, float_type)
         cast = as_tensor(tensor, float_type) if float_type and is_float(tensor.dtype) else tensor
         return with_mask(cast, tensor._keras_mask)
 

@@ -35,6 +35,8 @@ class ContinuousMPS(Layer):
     increments: bool = False
     learn_initial: bool = False
 
+    _precise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         ops.check_count(self, "bond_dim", self.bond_dim)

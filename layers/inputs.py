@@ -27,7 +27,9 @@ class InputLayer(Layer):
     def __post_init__(self) -> None:
         expected = "a number type: there are no string tensors, so apply text layers to the data first"
         require(getattr(self.dtype, "name", self.dtype) not in ("string", str), "Input", "dtype", self.dtype, expected)
+        dtype, self.dtype = standardize_dtype(self.dtype), "float32"  # it is that of the data, and no policy
         super().__post_init__()
+        self.dtype = dtype
         shape = self._sample_shape if self.shape is None else self.shape
         given = shape if self.batch_shape is None else self.batch_shape
         require(shape is None or self.batch_shape is None, self, "batch_shape", given, "it or `shape`, not both")
@@ -38,7 +40,7 @@ class InputLayer(Layer):
         sizes = given if shape is None else (self.batch_size, *shape)
         self.batch_shape = tuple(None if size is None else int(size) for size in sizes)
         self.shape = self.batch_size = self.input_shape = self.input_dim = None
-        tensor = KerasTensor(self.batch_shape, standardize_dtype(self.dtype), self.name, sparse=bool(self.sparse))
+        tensor = KerasTensor(self.batch_shape, dtype, self.name, sparse=bool(self.sparse))
         tensor.origin = Call(self, (), {}, tensor)
         self._calls.append(tensor.origin)
 

@@ -12,11 +12,12 @@ from typing import Any, ClassVar
 from lamella.core import ops, tree
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.device import Array, is_array
-from lamella.core.dtypes import is_float, standardize_dtype
+from lamella.core.dtypes import is_float, standardize_dtype, working
 from lamella.core.errors import DTypeError, OutOfRangeError, ShapeError, require
 from lamella.core.graph.symbolic import Call, KerasTensor, infer, record
 from lamella.core.holder import assign_all
 from lamella.core.naming import auto_name
+from lamella.core.precision import DTypePolicy, full_precision
 from lamella.core.random import SeedGenerator
 from lamella.core.state import using
 from lamella.core.tensor import Tensor
@@ -75,7 +76,8 @@ class Layer(Storing):
     Weights and layers in attributes are tracked. `call` gets `training` and `mask` if it names them.
 
     Args:
-        dtype: The type of the weights. Float inputs are cast to it, unless `autocast` is off.
+        dtype: The type of the weights, or a mixed policy. Float inputs are cast to `compute_dtype`,
+            unless `autocast` is off.
         activity_regularizer: A penalty on the output, averaged over the batch.
         input_shape: For the first layer of a `Sequential`, in place of an `Input`. So is `input_dim`.
 
@@ -104,6 +106,9 @@ class Layer(Storing):
     supports_masking = False
     input_spec = None  # type: Any
     _habits = ()  # type: Sequence[str]
+    _half = None  # type: str | None
+    _precise: ClassVar[bool] = False
+    """Whether it works in the type of its weights under a mixed policy too, and only its outputs are rounded."""
     _untracked: ClassVar[tuple[str, ...]] = ("_calls",)
 
     def __init_subclass__(cls) -> None:
@@ -118,7 +123,7 @@ class Layer(Storing):
         valid = isinstance(self.name, str) and "/" not in self.name
         require(valid, type(self).__name__, "name", self.name, "a string without '/'")
         self._sample_shape = self.input_shape if self.input_dim is None else (self.input_dim,)
-        self.dtype = standardize_dtype(self.dtype)
+        self.dtype_policy = self.dtype
         self._calls: list[Call] = []
         for field in self._parameters:
             if (lookup := _LOOKUPS.get(field.rpartition("_")[2])) and field in vars(self):
@@ -136,6 +141,25 @@ class Layer(Storing):
                 variable.trainable = bool(value) and variable.made_trainable
             for layer in self._parts(Layer):
                 layer.trainable = value
+
+    @property
+    def dtype_policy(self) -> DTypePolicy:
+        return DTypePolicy(f"mixed_{self._half}" if self._half else working(self.dtype))
+
+    @dtype_policy.setter
+    def dtype_policy(self, value: Any) -> None:
+        policy = DTypePolicy(value)
+        fits = policy.variable_dtype == self.dtype or not vars(self)["_created"]
+        require(fits, self, "dtype_policy", policy, f"one for its weights, which are {self.dtype}")
+        self.dtype = policy.variable_dtype
+        self._half = None if policy.compute_dtype == self.dtype else policy.compute_dtype
+
+    compute_dtype = property(lambda self: self._half or self.dtype)
+    variable_dtype = property(lambda self: self.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        return config | {"dtype": self.dtype_policy.name} if self._half and "dtype" in config else config
 
     def _pass_on_freezing(self) -> None:
         """For when the parts are attached: `trainable=False` came too early to reach them."""
@@ -168,7 +192,7 @@ class Layer(Storing):
     ) -> Variable:
         """A new variable of this layer. Floats start Glorot-uniform by default, and other types as zeros.
 
-        A layer computes in the type of its weights, so `autocast` has nothing to do.
+        Under a mixed policy, `call` reads it in `compute_dtype` unless `autocast` is off.
         """
         require(not isinstance(shape, str), f"add_weight of {self}", "shape", shape, "a tuple; pass the name as name=")
         dtype = standardize_dtype(dtype or self.dtype)
@@ -176,11 +200,10 @@ class Layer(Storing):
             initializer = "glorot_uniform" if is_float(dtype) else "zeros"
         weight = self._create(initializers.get(initializer), () if shape is None else shape, dtype, trainable, name)
         weight.regularizer, weight.constraint = regularizers.get(regularizer), constraints.get(constraint)
-        weight.trainable = trainable and self.trainable
+        weight.trainable, weight.autocast = trainable and self.trainable, autocast
         return weight
 
     add_variable = add_weight
-    compute_dtype = variable_dtype = property(lambda self: self.dtype)
 
     def _add_named(self, name: str, /, shape: Sequence[int], **overrides: Any) -> Variable:
         """A weight that follows the fields `{name}_initializer`, `{name}_regularizer` and `{name}_constraint`."""
@@ -191,7 +214,7 @@ class Layer(Storing):
 
     def add_loss(self, loss: TensorLike) -> None:
         """Inside `call`: adds a term to the model's loss."""
-        scope.losses.setdefault(self, []).extend(map(as_tensor, tree.flatten(loss)))
+        scope.losses.setdefault(self, []).extend(full_precision(as_tensor(x)) for x in tree.flatten(loss))
 
     # Calling
 
@@ -217,7 +240,8 @@ class Layer(Storing):
     def _converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and isinstance(args[0], list | tuple) and tree.is_numbers(args[0]):
             args = as_tensor(args[0]), *args[1:]
-        return as_tensors((args, kwargs), self.dtype if self.autocast and is_float(self.dtype) else None)
+        dtype = self.dtype if self._precise else self.compute_dtype
+        return as_tensors((args, kwargs), dtype if self.autocast and is_float(dtype) else None)
 
     def _apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = type(self).call
@@ -234,16 +258,18 @@ class Layer(Storing):
 
         training = scope.training if named.get("training") is None else named["training"]
         mask = masks_of(inputs) if named.get("mask") is None else named["mask"]
-        with scope.entering(training):
+        with scope.entering(training, None if self._precise else self._half):
             outputs = self.call(*args, **completed(call, named, kwargs, training, mask))
-        outputs = tree.map_structure(lambda y: y.value if isinstance(y, Variable) else y, outputs)
+            outputs = tree.map_structure(lambda y: y.value if isinstance(y, Variable) else y, outputs)
+        if self._precise and self._half:
+            outputs = as_tensors(outputs, self._half)
         if self.activity_regularizer:
             self._penalize_activity(outputs)
         return self._masked(inputs, outputs, mask, "mask" in parameters(call))
 
     def _penalize_activity(self, outputs: Any) -> None:
         for y in tree.flatten(outputs):
-            self.add_loss(ops.divide_no_nan(self.activity_regularizer(y), y.shape[0] if y.shape else 1))
+            self.add_loss(ops.divide_no_nan(self.activity_regularizer(full_precision(y)), y.shape[0] if y.shape else 1))
 
     def stateless_call(
         self, trainable_variables: Any, non_trainable_variables: Any, *args: Any, return_losses: bool = False, **kw: Any
@@ -263,7 +289,7 @@ class Layer(Storing):
             for variable, value in given.items():
                 variable.assign(value)
             with using(stand_ins=given):
-                results = self(*args, **kw), [variable.value for variable in state]
+                results = self(*args, **kw), [variable._exact() for variable in state]
                 return (*results, self.losses) if return_losses else results
 
     def _build_for(self, inputs: Any, named: dict[str, Any]) -> None:
@@ -329,7 +355,7 @@ class Layer(Storing):
     def losses(self) -> list[Tensor]:
         """The terms added during the last call, then the penalties on trainable weights."""
         added = [loss for layer in self._flatten_layers() for loss in scope.losses.get(layer, ())]
-        return added + [weight.regularizer(weight.value) for weight in self.trainable_weights if weight.regularizer]
+        return added + [weight.regularizer(weight._exact()) for weight in self.trainable_weights if weight.regularizer]
 
     def get_weights(self) -> list[Array]:
         return [weight.numpy() for weight in self.weights]

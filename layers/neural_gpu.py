@@ -85,7 +85,7 @@ class NeuralGPUCell(Layer):
 
     def call(self, inputs: Tensor, training: bool = False, mask: Any = None) -> Tensor:
         self._check(shapes_of(inputs))
-        state = ops.cast(inputs, self.dtype)
+        state = ops.cast(inputs, self.compute_dtype)
         valid = ops.ones(state.shape[:2], "bool") if mask is None else step_mask(self, inputs, mask)
         state, cost = self._step(_only(valid, state), valid, training, zero_padding=True)
         self._penalize(cost, valid, 1, state, training)
@@ -140,7 +140,7 @@ class NeuralGPU(NeuralGPUCell):
 
     def call(self, inputs: Tensor, training: bool = False, mask: Any = None) -> Tensor:
         self._check(shapes_of(inputs))
-        x = ops.cast(inputs, self.dtype)
+        x = ops.cast(inputs, self.compute_dtype)
         # Written so that a NaN counts as data, and shows in the result.
         valid = ~(ops.sum(abs(x), range(2, x.ndim)) < 1e-5) if mask is None else step_mask(self, inputs, mask)
 

@@ -97,9 +97,9 @@ class GaussianDropout(_MomentDropout):
 
     def call(self, inputs: Tensor, training: bool = False) -> Any:
         stddev = (self.rate / (1 - self.rate)) ** 0.5
-        return (
-            inputs * random.normal(inputs.shape, 1.0, stddev, self.dtype, self.seed_generator) if training else inputs
-        )
+        if not training:
+            return inputs
+        return inputs * random.normal(inputs.shape, 1.0, stddev, self.compute_dtype, self.seed_generator)
 
 
 class GaussianNoise(Layer):
@@ -118,7 +118,7 @@ class GaussianNoise(Layer):
     def call(self, inputs: Tensor, training: bool = False) -> Any:
         if not training:
             return inputs
-        return inputs + random.normal(inputs.shape, 0.0, self.stddev, self.dtype, self.seed_generator)
+        return inputs + random.normal(inputs.shape, 0.0, self.stddev, self.compute_dtype, self.seed_generator)
 
 
 class ActivityRegularization(Layer):

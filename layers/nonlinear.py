@@ -6,6 +6,7 @@ from typing import Any
 from lamella.core import ops
 from lamella.core.convert import as_tensor
 from lamella.core.errors import ShapeError, require
+from lamella.core.precision import in_full_precision
 from lamella.core.tensor import Tensor
 from lamella.layers.activations import ActivationLike, relu
 from lamella.layers.constraints import ConstraintLike
@@ -106,6 +107,7 @@ class ELU(Layer):
         return ops.elu(inputs, self.alpha)
 
 
+@in_full_precision
 def masked_softmax(x: Tensor, mask: Tensor | None, axis: Any) -> Tensor:
     """The softmax of what the mask keeps, and 0 elsewhere. The filler is finite, so that an empty row is not NaN."""
     return ops.softmax(x, axis) if mask is None else ops.where(mask, ops.softmax(ops.where(mask, x, -1e30), axis), 0)

@@ -6,6 +6,7 @@ from typing import Any
 from lamella.core import ops
 from lamella.core.dims import same_shape, static
 from lamella.core.errors import ShapeError, require
+from lamella.core.precision import in_full_precision
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.layers.calling import scope
@@ -23,6 +24,7 @@ def _moments(x: Tensor, mask: Tensor | None, axes: Sequence[int]) -> tuple[Tenso
     return mean, ops.masked_mean(ops.square(x - centre), mask, axes) - ops.square(mean - centre)
 
 
+@in_full_precision
 def unit_length(x: Tensor, axis: Any, least: float) -> Tensor:
     """`x` over its Euclidean length, which is taken to be at least `least`."""
     return ops.multiply(x, ops.rsqrt(ops.maximum(ops.sum(ops.square(x), axis, keepdims=True), least * least)))
@@ -40,7 +42,7 @@ class _Settings:
 class AlongAxes(Layer, _Settings):
     """A layer with weights that span `axis`."""
 
-    supports_masking = True
+    supports_masking = _precise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -235,7 +237,7 @@ class UnitNormalization(Layer):
 
     axis: Any = -1
 
-    supports_masking = True
+    supports_masking = _precise = True
 
     def call(self, inputs: Tensor) -> Tensor:
         return unit_length(ops.cast(inputs, self.dtype), self.axis, 1e-12)

@@ -70,6 +70,8 @@ class PointCloudConv(Layer):
     kernel_regularizer: RegularizerLike = None
     kernel_constraint: ConstraintLike = None
 
+    _precise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         ops.check_count(self, "filters", self.filters)

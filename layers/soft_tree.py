@@ -36,6 +36,8 @@ class SoftDecisionTree(Layer):
 
     supports_masking = True
 
+    _precise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_sizes(self, "depth")

@@ -74,7 +74,7 @@ class UniversalTransformer(Layer):
             )
 
         def part(kind: type[Layer], name: str, shapes: list[Any], *args: Any, **options: Any) -> Any:
-            layer = kind(*args, name=name, dtype=self.dtype, trainable=self.trainable, **options)
+            layer = kind(*args, name=name, dtype=self.dtype_policy, trainable=self.trainable, **options)
             layer.build(*shapes)
             return layer
 
@@ -120,19 +120,20 @@ class UniversalTransformer(Layer):
             return self.output_norm(ops.foldl(lambda s, step: block(s + places + step), steps, x))
         valid = ops.ones(x.shape[:2], "bool") if mask is None else mask
         y, used, remainders = self._pondered(block, lambda s, n: s + places + ops.gather(steps, n, 0), x, valid)
-        self.add_loss(self.act_weight * ops.divide_no_nan(ops.sum(used + remainders), ops.sum(valid)))
+        ponder = ops.sum(ops.cast(used, self.dtype) + remainders)
+        self.add_loss(self.act_weight * ops.divide_no_nan(ponder, ops.sum(valid)))
         return (self.output_norm(y), used, remainders) if self.return_ponder else self.output_norm(y)
 
     def _unpadded(self, x: Tensor, mask: Any, features: int, what: str) -> tuple[Tensor, Any]:
         """With zeros for its padding, where a NaN would spread even at a weight of 0."""
         check_features(self, x, features, what, _AXES)
-        x, mask = ops.cast(x, self.dtype), None if mask is None else step_mask(self, x, mask)
+        x, mask = ops.cast(x, self.compute_dtype), None if mask is None else step_mask(self, x, mask)
         return x if mask is None else ops.where(mask[..., None], x, 0), mask
 
     def _signal(self, counts: Tensor) -> Tensor:
         rates = 10000.0 ** (ops.arange(self._features // 2, dtype=self.dtype) * (-2 / self._features))
         angles = ops.cast(counts, self.dtype)[..., None] * rates
-        return ops.concatenate([ops.sin(angles), ops.cos(angles)], -1)
+        return ops.cast(ops.concatenate([ops.sin(angles), ops.cos(angles)], -1), self.compute_dtype)
 
     def _pondered(self, block: Callable[..., Tensor], timed: Callable[..., Tensor], x: Tensor, valid: Tensor) -> Any:
         """The weighted states, and each position's number of steps and remainder."""

@@ -37,6 +37,8 @@ class WarpRBF(Layer):
     gamma: float = 1.5
     return_strengths: bool = False
 
+    _precise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._dimensions = None

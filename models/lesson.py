@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lamella.core import ops, tree
+from lamella.core.dtypes import HALVES
 from lamella.core.graph.autodiff import GradientTape
 from lamella.core.primitives import check
 from lamella.core.random import SeedGenerator
@@ -32,7 +33,9 @@ class ModelLesson:
     sample_weight: Any
 
     def gradients(self) -> list[Tensor | None]:
-        gradients: list[Tensor | None] = self.tape.gradient(self.loss, self.weights)
+        with self.tape:
+            loss = self.model.optimizer.scale_loss(self.loss)
+        gradients: list[Tensor | None] = self.tape.gradient(loss, self.weights)
         unused = [weight.path for weight, gradient in zip(self.weights, gradients, strict=True) if gradient is None]
         if 0 < len(unused) < len(gradients):
             warnings.warn(
@@ -80,6 +83,11 @@ def by_sample(model: Trainer, statistics: Statistics, training: bool) -> Callabl
         raise ValueError(
             f"{model.optimizer} takes samples one by one, but {layer} is stateful and needs whole batches.\n"
             "Pass its state as an input, or use another optimizer."
+        )
+    if layer := next((layer for layer in model._flatten_layers() if layer.compute_dtype in HALVES), None):
+        raise ValueError(
+            f"{model.optimizer} needs precise Jacobians, but {layer} computes in {layer.compute_dtype}.\n"
+            "Build the model under the policy 'float32', or use another optimizer."
         )
 
     def outputs(x: Any) -> list[Tensor]:

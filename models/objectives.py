@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from lamella.core import ops
 from lamella.core.config import Configurable
 from lamella.core.naming import numbered
+from lamella.core.precision import full_precision
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.models import metrics
@@ -97,9 +98,8 @@ class CompiledMetrics(Metric):
         if not self.uses:
             self.uses = _named(list(self._matched(outputs, targets)), outputs.names)
         for metric, index, weighted in self.uses.values():
-            metric.update_state(
-                targets[index], outputs.values[index], sample_weight=weights[index] if weighted else None
-            )
+            predictions = full_precision(outputs.values[index])
+            metric.update_state(targets[index], predictions, sample_weight=weights[index] if weighted else None)
 
     def result(self) -> dict[str, Any]:
         return flat_results({name: use.metric.result() for name, use in self.uses.items()})

@@ -9,6 +9,7 @@ from lamella.core.dims import Shape, same, same_shape, static
 from lamella.core.dtypes import epsilon
 from lamella.core.errors import ShapeError, require
 from lamella.core.ops.entropy import binary_logs, check_chances, known_logits, log_probabilities
+from lamella.core.precision import full_precision
 from lamella.core.tensor import Tensor
 
 
@@ -30,7 +31,7 @@ def _reshaped(y_pred: Tensor, shape: Shape) -> Tensor:
 
 def paired(who: str, y_true: TensorLike, y_pred: TensorLike, fix: str = "") -> tuple[Tensor, Tensor]:
     """Targets and predictions as floats of one type and shape."""
-    (y_pred,) = floating(y_pred)
+    (y_pred,) = floating(full_precision(y_pred))
     y_true, y_pred = same_rank(as_tensor(y_true, y_pred.dtype), y_pred)
     if not same_shape(y_true.shape, y_pred.shape):
         raise ShapeError(
@@ -148,7 +149,7 @@ def sparse_categorical_crossentropy(
     y_true: TensorLike, y_pred: TensorLike, from_logits: bool = False, ignore_class: int | None = None, axis: int = -1
 ) -> Tensor:
     """`-log(y_pred[label])`. Samples of `ignore_class` are masked out."""
-    scores = ops.moveaxis(log_probabilities(floating(y_pred)[0], from_logits, axis), axis, -1)
+    scores = ops.moveaxis(log_probabilities(floating(full_precision(y_pred))[0], from_logits, axis), axis, -1)
     classes = labels("sparse_categorical_crossentropy", y_true, scores)
     counted = classes if ignore_class is None else ops.where(classes == ignore_class, 0, classes)
     fix = "Number the classes from 0, and give the last layer one unit for each."

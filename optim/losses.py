@@ -11,6 +11,7 @@ from lamella.core.dims import same_shape, static
 from lamella.core.dtypes import standardize_dtype
 from lamella.core.errors import ShapeError, require
 from lamella.core.naming import snake_case
+from lamella.core.precision import full_precision
 from lamella.core.tensor import Tensor
 from lamella.optim import formulas
 
@@ -69,7 +70,7 @@ def as_pair(y_true: Any, y_pred: Any, sample_weight: TensorLike, dtype: str) -> 
         None if y_true is None else as_floats(y_true, dtype),
         getattr(y_pred, "_keras_mask", None) is not None,
     )
-    y_pred = as_floats(y_pred, dtype)
+    y_pred = as_floats(full_precision(y_pred), dtype)
     if isinstance(y_true, Tensor) and isinstance(y_pred, Tensor) and y_pred.shape == (*y_true.shape, 1):
         by_step = masked or (sample_weight is not None and ops.ndim(sample_weight) >= y_true.ndim)
         y_true = y_true[..., None] if by_step else y_true

@@ -18,6 +18,7 @@ from lamella.core.dims import same_shape
 from lamella.core.errors import NonFiniteError, ShapeError, require
 from lamella.core.holder import Holder, assign_all
 from lamella.core.naming import auto_name
+from lamella.core.precision import full_precision
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.optim.lesson import Lesson
@@ -56,6 +57,7 @@ class Optimizer(Holder):
         use_ema: Keeps a moving average of each weight, which starts from it in each `fit` and replaces it at the end.
         ema_momentum: The share of the average that each batch keeps.
         ema_overwrite_frequency: The averages also replace the weights after every so many steps.
+        loss_scale_factor: `scale_loss` multiplies by it, and gradients are divided by it.
         gradient_accumulation_steps: A step is taken once in so many batches, with the mean of their gradients.
     """
 
@@ -68,6 +70,7 @@ class Optimizer(Holder):
     use_ema: bool = False
     ema_momentum: float = 0.99
     ema_overwrite_frequency: int | None = None
+    loss_scale_factor: float | None = None
     gradient_accumulation_steps: int | None = None
     name: Any = None
 
@@ -91,6 +94,8 @@ class Optimizer(Holder):
             len(limits) <= 1 and min(limits.values(), default=1) > 0, self, "clipping", limits, "one positive limit"
         )
         require(0 <= self.ema_momentum <= 1, self, "ema_momentum", self.ema_momentum, "a number from 0 to 1")
+        valid = self.loss_scale_factor is None or 0 < self.loss_scale_factor < float("inf")
+        require(valid, self, "loss_scale_factor", self.loss_scale_factor, "None or a positive number")
         for name, least in ("ema_overwrite_frequency", 1), ("gradient_accumulation_steps", 2):
             value = getattr(self, name)
             valid = not value or (isinstance(value, Integral) and int(value) >= least)
@@ -220,6 +225,10 @@ class Optimizer(Holder):
 
     # Updating
 
+    def scale_loss(self, loss: TensorLike) -> Any:
+        """The loss whose gradients `apply` expects."""
+        return loss if self.loss_scale_factor is None else as_tensor(full_precision(loss)) * self.loss_scale_factor
+
     def apply_gradients(self, grads_and_vars: Iterable[tuple[TensorLike, Variable]]) -> Variable:
         pairs = list(grads_and_vars)
         self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
@@ -293,6 +302,7 @@ class Optimizer(Holder):
         for given, variable in zip(grads, variables, strict=True):
             if given is not None:
                 gradient = as_tensor(given, variable.dtype)
+                gradient = gradient / self.loss_scale_factor if self.loss_scale_factor else gradient
                 if not same_shape(gradient.shape, variable.shape):
                     raise ShapeError(f"{self} got a gradient of shape {gradient.shape} for {variable}.")
                 check_finite(gradient, f"The gradient of {variable.path!r}")

@@ -80,7 +80,7 @@ class Graph:
             if is_constant(node):
                 array = to_host(node.array)
                 source = (
-                    repr(array.item()) if array.size == 1 else blake2b(np.ascontiguousarray(array).data).hexdigest()
+                    repr(array.item()) if array.size == 1 else blake2b(np.ravel(array).view("uint8").data).hexdigest()
                 )
             else:
                 source = f"{node.op} {' '.join(names[x] for x in node.inputs)}"

@@ -12,6 +12,7 @@ from lamella.core.ops.creation import arange
 from lamella.core.ops.einstein import einsum
 from lamella.core.ops.indexing import repeat
 from lamella.core.ops.nn import softmax
+from lamella.core.precision import full_precision
 from lamella.core.tensor import Tensor
 
 
@@ -43,7 +44,7 @@ def dot_product_attention(
         )
     k, v = (x if x.shape[2] == q.shape[2] else repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
     factor = rsqrt(as_tensor(q.shape[3], q.dtype)) if scale is None else as_tensor(scale, q.dtype)
-    scores = einsum("btnh,bsnh->bnts", q, k) * factor
+    scores = einsum("btnh,bsnh->bnts", full_precision(q), k) * factor  # unscaled, they could overflow 16 bits
     if bias is not None:
         scores += p.Broadcast(scores.shape)(as_tensor(bias, q.dtype))
     if attn_logits_soft_cap is not None:
@@ -52,5 +53,6 @@ def dot_product_attention(
     if is_causal:
         earlier = arange(k.shape[1]) <= arange(q.shape[1])[:, None]
         seen = earlier if seen is None else seen & earlier
-    weights = softmax(scores) if seen is None else p.only(seen, softmax(where(seen, scores, np.finfo(q.dtype).min / 2)))
-    return einsum("bnts,bsnh->btnh", weights, v)
+    least = np.finfo(scores.dtype).min / 2
+    weights = softmax(scores) if seen is None else p.only(seen, softmax(where(seen, scores, least)))
+    return einsum("bnts,bsnh->btnh", p.cast(weights, v.dtype), v)

@@ -13,6 +13,7 @@ from lamella.core.ops.arithmetic import clip, log
 from lamella.core.ops.indexing import check_range
 from lamella.core.ops.nn import log_softmax, one_hot, softplus
 from lamella.core.ops.shapes import moveaxis
+from lamella.core.precision import full_precision
 from lamella.core.tensor import Tensor
 
 
@@ -57,7 +58,7 @@ def check_chances(who: str, target: Tensor) -> None:
 @deferrable
 def binary_crossentropy(target: TensorLike, output: TensorLike, from_logits: bool = False) -> Tensor:
     """`-(target * log(output) + (1 - target) * log(1 - output))`, for each element."""
-    (output,) = floating(output)
+    (output,) = floating(full_precision(output))
     target = _fitting("binary_crossentropy", as_tensor(target, output.dtype), output.shape)
     check_chances("binary_crossentropy", target)
     yes, no = binary_logs(output, from_logits)
@@ -69,7 +70,7 @@ def categorical_crossentropy(
     target: TensorLike, output: TensorLike, from_logits: bool = False, axis: int = -1
 ) -> Tensor:
     """`-sum(target * log(output))` along `axis`, for one-hot or soft targets."""
-    logs = log_probabilities(floating(output)[0], from_logits, axis)
+    logs = log_probabilities(floating(full_precision(output))[0], from_logits, axis)
     target = _fitting("categorical_crossentropy", as_tensor(target, logs.dtype), logs.shape)
     return p.NEGATIVE(reductions.sum(target * p.only((target != 0) | (logs > -float("inf")), logs), axis))
 
@@ -80,7 +81,7 @@ def sparse_categorical_crossentropy(
 ) -> Tensor:
     """`-log(output[target])`, where `target` holds class numbers along `axis`."""
     who, target = "sparse_categorical_crossentropy", as_tensor(target)
-    logs = moveaxis(log_probabilities(floating(output)[0], from_logits, axis), axis, -1)
+    logs = moveaxis(log_probabilities(floating(full_precision(output))[0], from_logits, axis), axis, -1)
     target = _fitting(who, target[..., 0] if target.shape[logs.ndim - 1 :] == (1,) else target, logs.shape[:-1])
     check_range(target, logs.shape[-1], f"{who} got the label", "Number the classes from 0, with a score for each.")
     return p.NEGATIVE(reductions.sum(p.only(one_hot(target, logs.shape[-1], dtype="bool"), logs), -1))

@@ -11,6 +11,7 @@ from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops import reductions
 from lamella.core.ops.arithmetic import divide, inexact, maximum, power, sqrt, where
 from lamella.core.ops.shapes import Axes, as_axes, ravel, squeeze
+from lamella.core.precision import in_full_precision
 from lamella.core.tensor import Tensor
 
 
@@ -25,6 +26,7 @@ def _vector_norm(x: Tensor, order: float, axes: Axes) -> Tensor:
 
 
 @deferrable
+@in_full_precision
 def norm(x: TensorLike, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The `ord`-norm of vectors along one axis, or of matrices along two. The gradient at 0 is 0."""
     (x,) = inexact(x)
@@ -43,6 +45,7 @@ def norm(x: TensorLike, ord: Any = None, axis: Axes = None, keepdims: bool = Fal
 
 
 @deferrable
+@in_full_precision
 def normalize(x: TensorLike, axis: Axes = -1, order: int = 2, epsilon: float | None = None) -> Tensor:
     """`x` over its norm along `axis`, or over `epsilon` where that is greater."""
     require(isinstance(order, int) and order >= 1, "normalize", "order", order, "a positive integer")

@@ -3,17 +3,18 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Shape, same
-from lamella.core.dtypes import FLOATS, INTEGERS, ITEMSIZE
+from lamella.core.dtypes import FLOATS, HALVES, INTEGERS, ITEMSIZE, working
 from lamella.core.errors import DTypeError, ShapeError
+from lamella.core.halves import narrow, widen
 from lamella.core.parallel import by_rows
 from lamella.core.scalar import Scalar, isnan, select
 from lamella.core.tensor import Grads, Op, Spec, Tensor
@@ -190,11 +191,17 @@ INVERT = Elementwise("invert", operator.invert, accepts=BITS)
 THREEFRY = Elementwise("threefry", _threefry, accepts=("uint32",), function=lambda xp, *words: _threefry(*words))
 
 
+class _HalfCast(Elementwise):
+    """Between float32 and a 16-bit float."""
+
+    takes_halves: ClassVar[bool] = True
+
+
 @cache
-def _cast_to(dtype: str) -> Elementwise:
-    return Elementwise(
+def _cast_to(dtype: str, half: str | None = None) -> Elementwise:
+    return (_HalfCast if half else Elementwise)(
         f"cast_{dtype}",
-        lambda x: x.cast(dtype),
+        partial(narrow if dtype == half else widen, dtype=half) if half else lambda x: x.cast(dtype),
         lambda dy, y, x: (cast(dy, x.dtype),),
         result=dtype,
         function=lambda xp, x: x.astype(dtype),
@@ -202,4 +209,14 @@ def _cast_to(dtype: str) -> Elementwise:
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    return x if x.dtype == dtype else _cast_to(dtype)(x)
+    if x.dtype == dtype:
+        return x
+    if x.dtype in HALVES:
+        return cast(_cast_to("float32", x.dtype)(x), dtype)
+    return _cast_to(dtype, dtype)(cast(x, "float32")) if dtype in HALVES else _cast_to(dtype)(x)
+
+
+def rounded(op: Any, half: str, *inputs: Tensor) -> Tensor:
+    """Applies a primitive in float32, and rounds the result. One with no operand has its type as a field."""
+    y: Tensor = op(*(cast(x, working(x.dtype)) for x in inputs)) if inputs else replace(op, dtype="float32")()
+    return cast(y, half) if y.dtype == "float32" else y

@@ -4,6 +4,7 @@ import math
 import operator
 from dataclasses import dataclass
 from functools import reduce
+from typing import ClassVar
 
 from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Shape, Size, assume_nonnegative, symbol
@@ -57,6 +58,7 @@ class Gather(Op):
     """
 
     axis: int
+    takes_halves: ClassVar[bool] = True
 
     def infer(self, x: Tensor, indices: Tensor) -> Spec:
         if x.ndim != indices.ndim or not assume_nonnegative(x.shape[self.axis] - 1):

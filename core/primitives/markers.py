@@ -13,6 +13,7 @@ class Marker(Op):
     """Gives its first operand back. The compiler drops it; unless overridden, it stops gradients."""
 
     takes_complex: ClassVar[bool] = True
+    takes_halves: ClassVar[bool] = True
 
     def infer(self, x: Tensor, *others: Tensor) -> Spec:
         return x.spec
@@ -50,6 +51,7 @@ class Several(Op):
     """
 
     takes_complex: ClassVar[bool] = True
+    takes_halves: ClassVar[bool] = True
     wanted: tuple[int, ...] = field(default=(), kw_only=True, repr=False)
     step: Callable[[list[Array], Mapping[str, int]], list[Array] | None] | None = field(
         default=None, kw_only=True, repr=False
@@ -71,6 +73,7 @@ class Several(Op):
 class Item(Op):
     index: int
     takes_complex: ClassVar[bool] = True
+    takes_halves: ClassVar[bool] = True
 
     def infer(self, whole: Any) -> Spec:
         return Spec(*whole.op.result(self.index, *whole.inputs))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import ClassVar
 
 from lamella.core.device import Array, ArrayModule
 from lamella.core.dims import Shape, Size, product, same, same_shape
@@ -12,6 +13,8 @@ from lamella.core.tensor import Grads, Op, Spec, Tensor
 
 class View(Op):
     """A result that a kernel reads from the operand itself, at other indices."""
+
+    takes_halves: ClassVar[bool] = True
 
     def source(self, index: Shape, x: Tensor) -> Shape:
         """The index in `x` of the result's element at `index`."""
@@ -145,6 +148,7 @@ class Pad(Op):
     starts: Shape
     steps: tuple[int, ...]
     shape: Shape
+    takes_halves: ClassVar[bool] = True
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(self.shape, x.dtype)
@@ -164,6 +168,7 @@ class Pad(Op):
 @dataclass(frozen=True)
 class Concatenate(Op):
     axis: int
+    takes_halves: ClassVar[bool] = True
 
     def infer(self, *parts: Tensor) -> Spec:
         before, after = parts[0].shape[: self.axis], parts[0].shape[self.axis + 1 :]

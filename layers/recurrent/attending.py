@@ -60,7 +60,7 @@ class AttentionCellWrapper(Layer):
         size, vector = self.output_size, self.attn_vec_size or self.output_size
 
         def affine(name: str, inputs: int, units: int) -> Dense:
-            dense = Dense(units, name=name, dtype=self.dtype, trainable=self.trainable)
+            dense = Dense(units, name=name, dtype=self.dtype_policy, trainable=self.trainable)
             dense.build((None, inputs))
             return dense
 
@@ -71,7 +71,7 @@ class AttentionCellWrapper(Layer):
         self.output_dense = affine("output", output_size_of(self.cell) + size, size)
 
     def get_initial_state(self, batch_size: Any = None) -> list[Any]:
-        own = [ops.zeros((batch_size, size), self.dtype) for size in self.state_size[1:]]
+        own = [ops.zeros((batch_size, size), self.compute_dtype) for size in self.state_size[1:]]
         return [nested_state_of(self.cell, batch_size), *own]
 
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, list[Any]]:

@@ -78,14 +78,14 @@ class Cell(Layer, _Settings):
         return self._add_named("bias", (width,))
 
     def get_initial_state(self, batch_size: Any = None) -> list[Tensor]:
-        return [ops.zeros((batch_size, *self._state_shape), self.dtype) for _ in listed(self.state_size)]
+        return [ops.zeros((batch_size, *self._state_shape), self.compute_dtype) for _ in listed(self.state_size)]
 
     def draw_masks(self, rows: Size) -> tuple[Masks, Masks]:
         """For the input and for the state. As in Keras, recurrent dropout gives each gate masks of its own."""
         count = self.gates if self.recurrent_dropout or getattr(self, "implementation", 2) == 1 else 1
 
         def draw(rate: float, shape: tuple[Any, ...]) -> Masks:
-            ones = ops.ones((rows, *shape), self.dtype)
+            ones = ops.ones((rows, *shape), self.compute_dtype)
             return [random.dropout(ones, rate, seed=self.seed_generator) for _ in range(count if rate else 0)]
 
         return draw(self.dropout, self._step_shape), draw(self.recurrent_dropout, self._state_shape)

@@ -37,7 +37,7 @@ class ConvLSTMCell(LongMemory, Convolution):  # type: ignore[misc]
             )
         self._add_weights(channels, self.kernel_size)
         self._step_shape = tuple(input_shape[1:])
-        state: Any = self._of_input(KerasTensor(input_shape, self.dtype), self.kernel[..., : self.filters])
+        state: Any = self._of_input(KerasTensor(input_shape, self.compute_dtype), self.kernel[..., : self.filters])
         self._state_shape = state.shape[1:]
 
     def _of_input(self, x: Any, kernel: Any) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 
 from lamella.core import ops
 from lamella.core.convert import as_tensor
-from lamella.core.dtypes import ITEMSIZE
+from lamella.core.dtypes import HALVES, ITEMSIZE
 from lamella.core.errors import require
 from lamella.core.ops.indexing import check_range, gather
 from lamella.core.tensor import Tensor
@@ -29,6 +29,8 @@ class Embedding(Layer):
     >>> Embedding(10, 4)([[1, 2, 9]]).shape
     (1, 3, 4)
     """
+
+    _precise = True
 
     def __init__(
         self,
@@ -65,7 +67,9 @@ class Embedding(Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         ids = as_tensor(inputs)
-        if ITEMSIZE[ids.dtype] < 4:
+        exact = ids.dtype not in HALVES or self.input_dim <= {"float16": 2048, "bfloat16": 256}[ids.dtype]
+        require(exact, self, "inputs.dtype", ids.dtype, "integers: 16-bit floats merge large ids")
+        if ITEMSIZE[ids.dtype] < 4 and ids.dtype not in HALVES:
             ids = ops.cast(ids, "int32")
         check_range(
             ids, self.input_dim, f"{self} got the id", "Make `input_dim` the largest id plus 1, and pad with 0."

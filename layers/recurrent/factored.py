@@ -28,7 +28,7 @@ class FactoredCell(Layer):
     def call(self, inputs: Tensor, states: Any) -> tuple[Tensor, list[Tensor]]:
         check_features(self, inputs, self._features, "steps")
         h, c = fitted_state(self, states, initial_state_of(self, inputs.shape[0]), exact=True)
-        h, c = self.step(ops.cast(inputs, self.dtype), h, c)
+        h, c = self.step(ops.cast(inputs, self.compute_dtype), h, c)
         return h, [h, c]
 
     def step(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:

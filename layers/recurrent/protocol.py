@@ -43,7 +43,7 @@ def initial_state_of(cell: Any, batch_size: Size) -> list[Any]:
     """The cell's own choice, or zeros: a list with an entry for each entry of `state_size`."""
     if hasattr(cell, "get_initial_state"):
         return listed(cell.get_initial_state(batch_size=batch_size))
-    dtype = getattr(cell, "dtype", None)
+    dtype = getattr(cell, "compute_dtype", getattr(cell, "dtype", None))
     return listed(tree.map_structure(lambda size: ops.zeros((batch_size, size), dtype), cell.state_size))
 
 

@@ -48,7 +48,7 @@ class RNN(Layer):
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.cell, list | tuple):
-            self.cell = StackedRNNCells(self.cell, dtype=self.dtype)
+            self.cell = StackedRNNCells(self.cell, dtype=self.dtype_policy)
         check_cell(self, self.cell)
         self.states: Any = None
         self._pass_on_freezing()

@@ -61,7 +61,8 @@ class Shorthand(RNN):
     def get_config(self) -> dict[str, Any]:
         if type(self).__init__ is not Shorthand.__init__:
             return super().get_config()
-        return {name: serialize(getattr(self, name)) for name in self._signature.parameters}
+        config = {name: serialize(getattr(self, name)) for name in self._signature.parameters}
+        return config | {"dtype": self.dtype_policy.name}
 
 
 def _of_cell(name: str) -> property:

@@ -89,7 +89,7 @@ class MultiRNNCell(StackedRNNCells):
     def entries(self, states: Any, batch_size: Size) -> Any:
         if self.state_is_tuple:
             return super().entries(states, batch_size)
-        (flat,) = fitted_state(self, states, [ops.zeros((batch_size, self.state_size), self.dtype)])
+        (flat,) = fitted_state(self, states, [ops.zeros((batch_size, self.state_size), self.compute_dtype)])
         ends = list(accumulate(tree.flatten(super().state_size)))
         return tree.pack_sequence_as(super().state_size, ops.split(flat, ends[:-1], axis=1))
 

@@ -8,7 +8,7 @@ from graphlib import CycleError
 from pathlib import Path
 from typing import Any
 
-from lamella.core.dtypes import floatx, set_floatx
+from lamella.core.precision import global_policy, set_global_policy
 from lamella.core.state import using
 from lamella.models.model import Model
 from lamella.models.saving.archive import KERAS_VERSION, opened
@@ -98,9 +98,9 @@ def _reading(source: object) -> Iterator[None]:
 
 
 def _model(config: Any, version: Version, custom_objects: Mapping[str, Any] | None, source: object) -> Model:
-    settings, usual = config.get("settings"), floatx()
+    settings, usual = config.get("settings"), global_policy()
     try:
-        set_floatx(config.get("floatx", usual))  # for the layers that constructors make
+        set_global_policy(config.get("floatx", usual))  # for the layers that constructors make
         with _reading(source), custom_object_scope(custom_objects):
             check_config(config)
             config = config | config.get("stands_for", {}) if settings else upgraded(config, version)
@@ -117,5 +117,5 @@ def _model(config: Any, version: Version, custom_objects: Mapping[str, Any] | No
             else:
                 keep_habits(model, version)
     finally:
-        set_floatx(usual)
+        set_global_policy(usual)
     return model

@@ -13,6 +13,7 @@ from lamella.core.variable import Variable
 from lamella.models.model import Model
 from lamella.models.saving.arrays import numbers, read_arrays
 from lamella.optim.optimizer import Optimizer
+from lamella.optim.scaling import LossScaleOptimizer
 
 
 def describe_optimizer(model: Model, optimizer: Optimizer, group: Any) -> list[Variable]:
@@ -28,7 +29,8 @@ def describe_optimizer(model: Model, optimizer: Optimizer, group: Any) -> list[V
 def _owners(model: Model, optimizer: Optimizer, group: Any) -> list[Variable] | None:
     """The weights whose slots the file holds. None if the model now trains others."""
     stored, weights = group.parent.get("slot_owners"), model.weights
-    trained = model.trainable_weights if optimizer is model.optimizer else []
+    own = optimizer in (model.optimizer, getattr(model.optimizer, "inner_optimizer", None))
+    trained = model.trainable_weights if own else []
     if stored is None:
         untrained = len(group) <= 2 and getattr(group.get("0"), "shape", None) == () and not numbers(group["0"])
         return [] if untrained else list(optimizer._slots) or trained
@@ -44,6 +46,10 @@ def _plain(name: str) -> str:
 
 def optimizer_state(model: Model, optimizer: Optimizer, group: Any, where: str) -> dict[Variable, Array]:
     """Nothing, with a warning, if the state does not fit: the weights are still worth having."""
+    if isinstance(optimizer, LossScaleOptimizer) and "inner_optimizer" not in group.parent:  # saved with no scale
+        optimizer = optimizer.inner_optimizer
+    elif not isinstance(optimizer, LossScaleOptimizer) and "inner_optimizer/vars" in group.parent:
+        group = group.parent["inner_optimizer/vars"]
     kind = str(group.attrs.get("kind", group.attrs.get("name", optimizer.name)))
     owners = _owners(model, optimizer, group)
     if _plain(kind) in (_plain(type(optimizer).__name__), _plain(optimizer.name)):

@@ -26,6 +26,7 @@ def settings_of(model: Model) -> dict[str, Any]:
             learning = [variable.trainable for variable in part._own_variables()]
             settings[path] = {"trainable": part.trainable, "learning": learning, "built": part.built}
             settings[path] |= {"build": _build_arguments(part), "habits": part._habits, "now": _attributes(part)}
+            settings[path]["policy"] = part.dtype_policy.name if part._half else None
             settings[path]["called"] = Model.get_build_config(model) if part is model else None
             held = {name: makers.get(x) for name, x in part._attributes().items() if isinstance(x, Variable)}
             settings[path]["tied"] = {name: maker for name, maker in held.items() if maker and maker[0] != path}
@@ -126,6 +127,8 @@ def apply_settings(model: Model, settings: Mapping[str, Any]) -> None:
             vars(part)["trainable"] = saved["trainable"]  # an assignment would pass it on
             if saved["called"]:  # Keras builds the model from it, if it is saved again
                 vars(part).setdefault("_build_record", {}).update(saved["called"])
+            if saved["policy"]:  # a constructor need not pass it on
+                part.dtype_policy = saved["policy"]
             part._habits = tuple(saved["habits"])
             for name in saved["now"].keys() & _argument_names(part):
                 setattr(part, name, deserialize_keras_object(saved["now"][name]))

@@ -19,8 +19,8 @@ def test_layers_made_afterwards_follow_the_policy():
     assert [layer(np.ones((1, 2))).dtype for layer in made] == ["float32", "float64", "float32", "float64"]
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float16", "bfloat16", None])
+@pytest.mark.parametrize("policy", ["mixed_float32", "int32", "float16", "bfloat16", None])
 def test_other_policies_are_refused(policy):
-    with pytest.raises(ValueError, match="no 16-bit floats"):
+    with pytest.raises(ValueError, match=r"one of .*mixed_float16"):
         config.set_dtype_policy(policy)
     assert config.floatx() == "float32"
