@@ -7,7 +7,7 @@ from typing import Any
 
 from lamella.core import tree
 from lamella.core.device import to_host
-from lamella.core.dtypes import standardize_dtype
+from lamella.core.dtypes import standardize_dtype, working
 from lamella.core.graph.symbolic import Call, infer
 from lamella.core.holder import Holder, assign_all
 from lamella.layers.calling import shapes_of, symbolic_inputs
@@ -49,7 +49,7 @@ class Storing(Holder):
     def save_own_variables(self, store: Any) -> None:
         """Puts arrays in a dict-like part of the file. Sublayers save their own."""
         for index, variable in enumerate(self._own_variables()):
-            store[str(index)] = to_host(variable.storage())
+            store[str(index)] = to_host(variable.storage()).astype(working(variable.dtype), copy=False)
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
         variables = self._own_variables()

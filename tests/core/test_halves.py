@@ -1,15 +1,10 @@
 """16-bit floats in the engine, against NumPy's and ml_dtypes's own."""
 
-import shutil
-import sys
-
 import numpy as np
 import pytest
 
 import lamella
 from lamella import ops, tree
-from lamella.core.compiler import build
-from tests.core.emulation import Emulated
 from tests.core.op_table import CASES
 from tests.helpers import assert_close, floats
 
@@ -18,17 +13,8 @@ each_half = pytest.mark.parametrize("half", ["float16", "bfloat16"])
 FLOAT_CASES = {name: case for name, case in CASES.items() if case.kind == "float"}
 
 
-@pytest.fixture(params=["llvm", pytest.param("cuda", marks=pytest.mark.cpu)])
-def renderer(request, monkeypatch):
-    if request.param == "cuda":
-        if sys.platform != "linux" or not shutil.which("g++"):
-            pytest.skip("needs g++")
-        monkeypatch.setattr(build, "CpuExecutable", Emulated)
-        monkeypatch.setattr(build, "_built", type(build._built)())
-
-
 @each_half
-def test_compiled_casts_are_exact_for_every_value_and_tie(half, renderer):
+def test_compiled_casts_are_exact_for_every_value_and_tie(half):
     every = np.arange(1 << 16, dtype="uint16").view(half)
     with np.errstate(all="ignore"):
         exact = every.astype("float32")

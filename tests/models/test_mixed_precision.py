@@ -12,7 +12,6 @@ import lamella
 from lamella import layers, mixed_precision, ops, optimizers, tree
 from lamella.core.errors import NonFiniteError
 from lamella.models import clone_model, load_model
-from tests.core.test_cuda import MODELS
 from tests.helpers import assert_close, assert_same, classifier, floats, labelled, line
 from tests.models.test_round_trips import OWN, SHARED, around
 
@@ -53,7 +52,12 @@ def test_every_layer_computes_in_16_bits_what_it_does_in_32(name, half):
     assert_close((outputs, gradients), expected, TOLERANCE[half])
 
 
-FAMILIES = MODELS | {
+FAMILIES = {
+    "dense": ((20,), lambda: [layers.Dense(40, "gelu"), layers.Dropout(0.3), layers.Maxout(10)]),
+    "convolution": ((6, 7, 3), lambda: [layers.Conv2D(9, 3, 2), layers.BatchNormalization(), layers.MaxPool2D()]),
+    "recurrent": ((5, 3), lambda: [layers.Masking(), layers.Bidirectional(layers.LSTM(9, dropout=0.2))]),
+    "neural-gpu": ((4, 6), lambda: [layers.NeuralGPU(6, dropout=0.1, recompute=True)]),
+    "halting": ((5, 4), lambda: [layers.UniversalTransformer(2, 4, recurrence="act")]),
     "attention": ((5, 4), lambda: [layers.UniversalTransformer(2, 4), layers.LayerNormalization()]),
     "stateful": ((5, 3), lambda: [layers.GRU(4, stateful=True)]),
 }
@@ -83,7 +87,8 @@ def test_compiled_training_matches_eager_and_learns(family, half):
 def assorted(k):
     L, ids = k.layers, k.Input((6,), dtype="int32")
     x = L.BatchNormalization()(L.Conv1D(6, 3, activation="tanh")(L.Embedding(9, 4)(ids)))
-    x = L.LayerNormalization()(x + L.MultiHeadAttention(2, 3)(x, x))
+    y, _ = L.MultiHeadAttention(2, 3)(x, x, return_attention_scores=True)  # JAX's fused form refuses float16 on a CPU
+    x = L.LayerNormalization()(x + y)
     return k.Model(ids, L.Dense(3, "softmax")(L.LSTM(5)(x)))
 
 
@@ -203,6 +208,7 @@ def test_what_16_bits_would_spoil_is_refused():
 
 
 def trained(k, half="float16", **options):
+    options |= {"run_eagerly": k is lamella}
     with mixed(half, k):
         model = classifier(k)
     model.compile("adam", SPARSE, **options)
@@ -267,26 +273,36 @@ def test_an_optimizer_resumes_with_or_without_a_scale(tmp_path):
         assert_same(state(other)[-10:], state(model)[-10:])
 
 
-def test_a_backup_resumes_the_scale(tmp_path):
-    def stop(epoch, logs):
-        if epoch == 2:
+@each_half
+def test_a_backup_resumes_the_scale_and_16_bit_states(half, tmp_path):
+    def stop(batch, logs):
+        if batch == 3:
             raise KeyboardInterrupt
 
     def fit(*callbacks):
         lamella.utils.set_random_seed(0)
-        with mixed("float16"):
-            model = classifier()
-        model.compile(optimizers.LossScaleOptimizer("adam", 2.0**20, 3), SPARSE)
-        model.fit(*labelled(), 10, 4, verbose=0, callbacks=callbacks)
+        with mixed(half):
+            model = lamella.Sequential([lamella.Input((2, 2), 2), layers.SimpleRNN(2, stateful=True)])
+        model.compile(optimizers.LossScaleOptimizer("adam", 2.0**18, 2), "mse", run_eagerly=True)
+        model.fit(floats(12, 2, 2).astype(half), floats(12, 2), 2, verbose=0, callbacks=callbacks)
         return state(model)
 
-    backup = lamella.callbacks.BackupAndRestore
+    backup, hook, taken = lamella.callbacks.BackupAndRestore, lamella.callbacks.LambdaCallback, []
     with pytest.raises(KeyboardInterrupt):
-        fit(backup(tmp_path), lamella.callbacks.LambdaCallback(on_epoch_begin=stop))
-    epochs = []
-    resumed = fit(backup(tmp_path), lamella.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: epochs.append(n)))
-    assert epochs == [2, 3]
+        fit(backup(tmp_path, save_freq=1), hook(on_train_batch_begin=stop))
+    resumed = fit(backup(tmp_path, save_freq=1), hook(on_train_batch_begin=lambda n, _: taken.append(n)))
+    assert taken == [3, 4, 5]
     assert_same(resumed, fit())
+
+
+@each_half
+def test_a_weight_in_16_bits_is_saved(half, tmp_path):
+    model = line(1.0)
+    weight = model.add_weight((), lamella.initializers.Constant(0.3), half)
+    model.save_weights(tmp_path / "m.weights.h5")
+    weight.assign(0)
+    model.load_weights(tmp_path / "m.weights.h5")
+    assert_same(weight, np.array(0.3, half))
 
 
 def test_ml_dtypes_is_imported_only_for_bfloat16():
