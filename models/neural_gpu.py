@@ -28,7 +28,7 @@ class NeuralGPUModel(Model):
         super().__init__(**{name: options.pop(name) for name in ("name", "trainable", "dtype") if name in options})
         for name, size in ("vocab_size", vocab_size), ("num_classes", num_classes), ("width", width):
             require(hasattr(size, "__index__") and size > 0, self, name, size, "a positive integer")
-        shared = {"dtype": self.dtype_policy, "trainable": self.trainable}
+        shared: dict[str, Any] = {"dtype": self.dtype_policy, "trainable": self.trainable}
         core = NeuralGPU(filters, **options, **shared)
         self.embedding = Embedding(vocab_size, filters, RandomUniform(-1, 1), **shared)
         self.core, self.readout, self.width = core, Dense(num_classes, **shared), width

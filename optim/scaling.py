@@ -83,7 +83,9 @@ class LossScaleOptimizer(Optimizer):
         self.build(weights)
         scale = self.dynamic_scale.value
         gradients = [None if g is None else as_tensor(full_precision(g)) / scale for g in grads]
-        finite = reduce(ops.logical_and, (ops.all(ops.isfinite(g)) for g in gradients if g is not None), True)
+        finite = reduce(
+            ops.logical_and, (ops.all(ops.isfinite(g)) for g in gradients if g is not None), as_tensor(True)
+        )
         before = {x: x.value for x in [*weights, *self.inner_optimizer.variables_for(weights)]}
         shown = ops.logical_or(finite, scale <= LEAST_SCALE)  # the inner optimizer raises for what is not finite
         self.inner_optimizer.apply([None if g is None else ops.where(shown, g, 0) for g in gradients], weights)
