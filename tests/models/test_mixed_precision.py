@@ -100,13 +100,15 @@ def test_trains_as_keras_does(half, keras):
         ours, theirs = assorted(lamella), assorted(keras)
     theirs.set_weights(ours.get_weights())
     results = []
-    for model in ours, theirs:
+    for k, model in (lamella, ours), (keras, theirs):
         model.compile("sgd", SPARSE)
+        assert isinstance(model.optimizer, k.optimizers.LossScaleOptimizer) == (half == "float16")
+        # Keras keeps more terms in 16 bits, so at the default scale it alone would skip the first step.
+        model.compile(k.optimizers.LossScaleOptimizer(k.optimizers.SGD(), 256.0), SPARSE)
         losses = model.fit(x, y, 8, 5, shuffle=False, verbose=0).history["loss"]
         predictions = model.predict(x, batch_size=6, verbose=0)
         assert predictions.dtype == half
         results.append((losses, predictions, model.get_weights()))
-    assert type(ours.optimizer).__name__ == type(theirs.optimizer).__name__
     assert_close(*results, TOLERANCE[half] / 2)
 
 
