@@ -213,7 +213,8 @@ def assert_go_on_alike(model, *others):
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_an_optimizer_comes_back(kind, path):
-    (model := trained(MODELS["sequential"](), kind())).save(path)
+    optimizer = kind("adam") if kind is optimizers.LossScaleOptimizer else kind()
+    (model := trained(MODELS["sequential"](), optimizer)).save(path)
     alone = pickle.loads(pickle.dumps(model.optimizer))
     assert_same(*([x.numpy() for x in each.variables] for each in (alone, model.optimizer)))
     assert_go_on_alike(model, load_model(path), copy.deepcopy(model))
