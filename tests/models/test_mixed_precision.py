@@ -256,6 +256,7 @@ def test_a_file_and_not_the_global_policy_decides(tmp_path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.slow
 def test_files_cross_with_keras(keras, tmp_path):
     for source, target in (lamella, keras), (keras, lamella):
         model = trained(source)
