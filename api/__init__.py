@@ -11,6 +11,7 @@ from lamella.core.graph.autodiff import GradientTape, custom_gradient, grad, val
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.naming import name_scope
 from lamella.core.numeric import check_gradients
+from lamella.core.precision import DTypePolicy
 from lamella.core.sparse import SparseTensor
 from lamella.core.tensor import Tensor
 from lamella.core.transforms import jacobian, vmap
@@ -31,6 +32,7 @@ def version() -> str:
 
 
 __all__ = [
+    "DTypePolicy",
     "GradientTape", "Input", "InputSpec", "KerasTensor", "Layer", "Loss", "Metric", "Model", "Optimizer", "Sequential",
     "SparseTensor", "Tensor", "Variable", "activations", "backend", "callbacks", "check_gradients", "config",
     "constraints", "custom_gradient", "datasets", "device", "distribution", "errors", "grad", "initializers",

@@ -38,14 +38,14 @@ def as_array(x: Any, dtype: str | None = None) -> Array:
     array = x if is_array(x) else np.asarray(x)
     if array.dtype == object and all(isinstance(item, Real | np.bool_) for item in array.flat):
         array = array.astype(dtype or floatx())  # as a table of mixed columns gives
-    if array.dtype.kind not in "biufc":
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         raise DTypeError(
             f"lamella got a {type(x).__name__} with elements of dtype {array.dtype}, but expected numbers.\n"
             "Encode text as numbers (apply text layers to the data first), and fill in missing values."
         )
     if dtype is None:
         dtype = array.dtype.name
-        if dtype == "float16" or (dtype == "float64" and not hasattr(x, "dtype")):
+        if dtype == "float64" and not hasattr(x, "dtype"):
             dtype = floatx()
         elif dtype == "int64" and not hasattr(x, "dtype") and np.all(array == array.astype("int32")):
             dtype = "int32"
@@ -110,6 +110,7 @@ def promoted(*operands: TensorLike) -> list[Tensor]:
             return [a, b]
         case (Tensor() as a, float() | int() as b) if a.dtype in FLOATS:
             return [a, as_tensor(b, a.dtype)]
+    operands = tuple(as_tensor(x) if isinstance(x, Operand) else x for x in operands)  # a read may change the type
     dtype = reduce(promote, [x.dtype for x in operands if isinstance(x, Operand)], "bool")
     if not is_inexact(dtype):
         if dtype not in ("bool", "int32", "int64"):  # whether a size fits this type depends on its value

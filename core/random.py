@@ -14,9 +14,10 @@ from lamella.core import primitives as p
 from lamella.core.compiler.hot import forget_calls
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import Shape, product
-from lamella.core.dtypes import is_float, standardize_dtype
+from lamella.core.dtypes import HALVES, is_float, standardize_dtype
 from lamella.core.errors import DTypeError, NonFiniteError, require
 from lamella.core.graph.symbolic import deferrable
+from lamella.core.precision import full_precision
 from lamella.core.sparse import SparseTensor
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
@@ -80,8 +81,8 @@ def _unit(shape: Any, dtype: Any, seed: Seed, count: int = 1, at: SparseTensor |
     def top(word: Tensor, bits: int) -> Any:
         return ops.cast(ops.cast(word // 2 ** (32 - bits), "int32"), dtype) * 2.0**-bits
 
-    if dtype == "float32":
-        return [top(word, 24) for word in _words(ops.as_shape(shape), seed, count, at)]
+    if bits := {"float32": 24, "float16": 11, "bfloat16": 8}.get(dtype):
+        return [top(word, bits) for word in _words(ops.as_shape(shape), seed, count, at)]
     words = _words(ops.as_shape(shape), seed, 2 * count, at)
     return [top(high, 26) + top(low, 27) * 2.0**-26 for high, low in zip(words[::2], words[1::2], strict=True)]
 
@@ -97,6 +98,8 @@ def normal(
     shape: Any, mean: TensorLike = 0.0, stddev: TensorLike = 1.0, dtype: Any = None, seed: Seed = None
 ) -> Tensor:
     """Normally distributed, by the Box-Muller transform."""
+    if standardize_dtype(dtype) in HALVES:
+        return ops.cast(normal(shape, mean, stddev, "float32", seed), dtype)
     radius, turn = _unit(shape, dtype, seed, 2)
     angle = (turn - 0.5) * math.pi
     sine: Any = 1.0  # its series converges quickly on this range, and compiles where `sin` does not
@@ -109,6 +112,8 @@ def truncated_normal(
     shape: Any, mean: TensorLike = 0.0, stddev: TensorLike = 1.0, dtype: Any = None, seed: Seed = None
 ) -> Tensor:
     """Normally distributed, within two deviations of the mean."""
+    if standardize_dtype(dtype) in HALVES:
+        return ops.cast(truncated_normal(shape, mean, stddev, "float32", seed), dtype)
     target, slope = (2 * _unit(shape, dtype, seed)[0] - 1) * math.erf(math.sqrt(2)), 2 / math.sqrt(math.pi)
     z = target / slope
     for _ in range(3 if z.dtype == "float32" else 4):  # Halley's method inverts erf, so no draw is rejected
@@ -120,7 +125,7 @@ def truncated_normal(
 @deferrable
 def categorical(logits: TensorLike, num_samples: Any, dtype: Any = "int32", seed: Seed = None) -> Tensor:
     """For each row of `logits`, `num_samples` classes drawn with the chances `softmax(logits)`."""
-    (scores,) = floating(logits)
+    (scores,) = floating(full_precision(logits))
     require(scores.ndim > 1, "categorical", "logits.shape", scores.shape, "(rows, classes)")
     best = ops.max(scores, -1, keepdims=True)
     p.check(

@@ -11,7 +11,7 @@ import numpy as np
 
 from lamella.core.device import Array, ArrayModule, array_module, to_device, to_host
 from lamella.core.dims import Dim, Shape, assume_nonnegative, resolve, symbols
-from lamella.core.dtypes import COMPLEX, standardize_dtype
+from lamella.core.dtypes import COMPLEX, HALVES, INDIRECT, standardize_dtype
 from lamella.core.errors import NeedsValue
 from lamella.core.operand import Concrete
 from lamella.core.state import current
@@ -73,6 +73,8 @@ class Op:
 
     takes_complex: ClassVar[bool] = False
     """Whether it may touch complex values itself. Otherwise it is applied to their parts, or refuses them."""
+    takes_halves: ClassVar[bool] = False
+    """Whether it may touch 16-bit floats itself. Otherwise it works in float32, and its result is rounded."""
 
     def infer(self, *inputs: Any) -> Spec:
         """The result's shape and dtype. Raises if the inputs do not fit."""
@@ -89,12 +91,12 @@ class Op:
     def __call__(self, *inputs: Tensor) -> Tensor:
         known = True
         for x in inputs:
-            if x.dtype in COMPLEX and not self.takes_complex:
-                return self._by_parts(inputs)
+            if x.dtype in INDIRECT and (result := self._indirectly(x.dtype, inputs)) is not None:
+                return result
             known = known and x.array is not None
         shape, dtype = self.infer(*inputs)
-        if dtype in COMPLEX and not self.takes_complex:
-            return self._by_parts(inputs)
+        if dtype in INDIRECT and (result := self._indirectly(dtype, inputs)) is not None:
+            return result
         tracing = current.trace is not None
         if known and not (tracing and self._is_symbolic()):
             array = self.run(*[x.array for x in inputs])
@@ -106,10 +108,13 @@ class Op:
             raise NeedsValue("A traced tensor was kept after its trace. Return it, or assign it to a Variable.")
         return Tensor(shape, dtype, array, self, inputs) if tracing or current.tapes else Tensor(shape, dtype, array)
 
-    def _by_parts(self, inputs: Sequence[Tensor]) -> Tensor:
-        from lamella.core.primitives.complex import by_parts  # it is written in primitives
+    def _indirectly(self, dtype: str, inputs: Sequence[Tensor]) -> Tensor | None:
+        if self.takes_halves if dtype in HALVES else self.takes_complex:
+            return None
+        from lamella.core.primitives.complex import by_parts  # these are written in primitives
+        from lamella.core.primitives.elementwise import rounded
 
-        return by_parts(self, *inputs)
+        return by_parts(self, *inputs) if dtype in COMPLEX else rounded(self, dtype, *inputs)
 
     @np.errstate(all="ignore")
     def run(self, *arrays: Array) -> Array:

@@ -21,6 +21,7 @@ from lamella.core import tree
 from lamella.core.device import is_array, to_host
 from lamella.core.holder import assign_all
 from lamella.core.naming import numbered
+from lamella.core.precision import full_precision
 from lamella.core.random import _global
 from lamella.core.variable import Variable, trial
 from lamella.models.callbacks import Callback
@@ -38,7 +39,7 @@ SAMPLED_ROWS = 64
 def checksum(facts: Any = None, arrays: Iterable[Any] = ()) -> str:
     total = zlib.crc32(json.dumps(facts, default=str).encode())
     for array in arrays:
-        total = zlib.crc32(np.ascontiguousarray(to_host(array)).data, total)
+        total = zlib.crc32(np.ravel(to_host(array)).view("uint8").data, total)
     return f"{total:08x}"
 
 
@@ -61,6 +62,7 @@ def _outline(source: Source | None) -> Any:
 
 def _options(optimizer: Optimizer) -> Any:
     """Without the rate, which changes, and with numbers alike before and after a file."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     public = {name: x for name, x in vars(optimizer).items() if name[0] != "_" and name not in ("name", "first_rate")}
     plain = {name: x if isinstance(x, str) else float(x) for name, x in public.items() if isinstance(x, Real | str)}
     return type(optimizer).__name__, sorted(plain.items())
@@ -128,7 +130,7 @@ def _plain(value: Any) -> Any:
         return [_plain(x) for x in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
-    array = np.asarray(value)
+    array = np.asarray(full_precision(value))
     return str(value) if array.dtype.kind not in "biuf" else array if array.ndim else array.item()
 
 

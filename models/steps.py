@@ -31,6 +31,7 @@ from lamella.models.outputs import Outputs
 from lamella.models.resuming import optimizers_of
 from lamella.optim import optimizer as optimizers
 from lamella.optim.optimizer import check_finite
+from lamella.optim.scaling import scaled_for
 
 
 class Steps(Layer):
@@ -68,8 +69,9 @@ class Steps(Layer):
     ) -> None:
         """Sets the optimizer, the loss and the metrics, each by name or as an object.
 
-        With several outputs, give a list in their order or a dict by their names. The last three
-        arguments are tuning hints in Keras, and change nothing here.
+        With several outputs, give a list in their order or a dict by their names. `steps_per_execution`
+        and `jit_compile` are tuning hints in Keras, and change nothing here. With `auto_scale_loss`,
+        a model that computes in float16 wraps its optimizer in a `LossScaleOptimizer`.
         """
         found = optimizers.get(optimizer)
         require(
@@ -79,6 +81,7 @@ class Steps(Layer):
             optimizer,
             "a name or an `Optimizer`",
         )
+        found = scaled_for(self._flatten_layers(), found) if auto_scale_loss else found
         losses = CompiledLoss(self, loss, loss_weights)
         if found:
             found.check_losses(tree.flatten(losses.losses))
@@ -88,6 +91,7 @@ class Steps(Layer):
         self._compiled_loss = losses
         self.optimizer, self.loss, self.run_eagerly, self._log_order = found, loss, run_eagerly, ()
         given = {"loss": loss, "loss_weights": loss_weights, "metrics": metrics, "weighted_metrics": weighted_metrics}
+        given |= {} if auto_scale_loss else {"auto_scale_loss": False}
         vars(self)["_compile_arguments"] = given  # not tracked: the metrics have their place already
 
     @property

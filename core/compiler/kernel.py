@@ -11,7 +11,7 @@ from lamella.core.device import CACHE_LINE
 from lamella.core.dims import BATCH, Shape, Size, coefficient, divide_exactly, dot, product, resolve, substitute, symbol
 from lamella.core.dtypes import ITEMSIZE, is_float
 from lamella.core.primitives import ADD, LONG_SUM, Elementwise
-from lamella.core.scalar import Scalar, transform, walk
+from lamella.core.scalar import Scalar, stored, transform, walk
 
 ROW = "r"
 """The name of the loop axis that runs over the batch."""
@@ -34,6 +34,9 @@ class Buffer:
     external: bool = False
     density: float = 1.0
     steps: Size = 1
+
+    def __post_init__(self) -> None:
+        self.dtype = stored(self.dtype)
 
     @property
     def bytes(self) -> Size:

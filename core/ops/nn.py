@@ -13,6 +13,7 @@ from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops import reductions
 from lamella.core.ops.arithmetic import erf, exp, expm1, log, log1p, stop_gradient, tanh, where
 from lamella.core.ops.shapes import Axes, as_axis, expand_dims, moveaxis, reshape
+from lamella.core.precision import in_full_precision
 from lamella.core.tensor import Tensor
 
 
@@ -112,6 +113,7 @@ def _softmax(x: Tensor, axis: Axes) -> Tensor:
 
 
 @deferrable
+@in_full_precision
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1. The result remembers `x`, which cross-entropy then uses."""
     (x,) = floating(x)
@@ -122,6 +124,7 @@ def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
 
 
 @deferrable
+@in_full_precision
 @compiled_when_hot(8)
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     shifted = _shifted(floating(x)[0], axis)

@@ -17,6 +17,7 @@ from lamella.core.ops.convolution import PerAxis, from_channels_last, is_same, p
 from lamella.core.ops.creation import arange, ones
 from lamella.core.ops.indexing import gather, pad
 from lamella.core.ops.shapes import expand_dims, reshape
+from lamella.core.precision import in_full_precision
 from lamella.core.tensor import Tensor
 
 
@@ -119,6 +120,7 @@ def align_mask(mask: TensorLike, x: Tensor) -> Tensor:
     return reshape(mask, (*mask.shape, *[1] * (x.ndim - mask.ndim)))
 
 
+@in_full_precision
 def masked_mean(x: Tensor, mask: Tensor | None, axes: Sequence[int]) -> Tensor:
     """The mean of what an aligned mask keeps, or 0 if it keeps nothing. The axes remain, with size 1."""
     if mask is None:

@@ -7,11 +7,12 @@ from lamella.core import primitives as p
 from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import assume_nonnegative, product
-from lamella.core.dtypes import COMPLEX, ITEMSIZE
+from lamella.core.dtypes import COMPLEX, HALVES, ITEMSIZE
 from lamella.core.errors import require
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import exp, inexact, isfinite, log, sqrt, square, stop_gradient, where
 from lamella.core.ops.shapes import Axes, as_axes, as_axis, as_size, concatenate, expand_dims, ravel, reshape
+from lamella.core.precision import in_full_precision
 from lamella.core.sparse import SparseTensor, summed
 from lamella.core.tensor import Tensor
 
@@ -31,7 +32,7 @@ def _reduce(x: Tensor, combine: p.Elementwise, axis: Axes, keepdims: bool, initi
 
 def widened(x: Tensor) -> Tensor:
     """Narrow integers and truths as int32, in which they can be added up."""
-    return as_tensor(x, "int32") if ITEMSIZE[x.dtype] < 4 else x
+    return as_tensor(x, "int32") if ITEMSIZE[x.dtype] < 4 and x.dtype not in HALVES else x
 
 
 @deferrable
@@ -71,6 +72,7 @@ def any(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @deferrable
+@in_full_precision
 @compiled_when_hot(2)
 def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     (x,) = inexact(x)
@@ -78,6 +80,7 @@ def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @deferrable
+@in_full_precision
 @compiled_when_hot(8)
 def var(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x = as_tensor(x)
@@ -86,11 +89,13 @@ def var(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @deferrable
+@in_full_precision
 def std(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return sqrt(var(as_tensor(x), axis, keepdims))
 
 
 @deferrable
+@in_full_precision
 @compiled_when_hot(12)
 def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""

@@ -85,6 +85,8 @@ class CategoryEncoding(Encoding):
 
     _modes = Encoding._modes[1:]
 
+    _precise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         valid = hasattr(self.num_tokens, "__index__") and self.num_tokens > 0
@@ -123,6 +125,8 @@ class Discretization(Encoding):
     epsilon: float = 0.01
     output_mode: str = "int"
     sparse: bool = False
+
+    _precise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

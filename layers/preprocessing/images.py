@@ -19,6 +19,8 @@ class ImageLayer(Layer):
 
     _casts: ClassVar[bool] = True
 
+    _precise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.data_format: Any = ops.as_data_format(self, self.data_format)

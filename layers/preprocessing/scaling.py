@@ -24,6 +24,8 @@ class Rescaling(Layer):
 
     supports_masking = True
 
+    _precise = True
+
     def call(self, inputs: Tensor) -> Any:
         x, scale, offset = (ops.convert_to_tensor(value, self.dtype) for value in (inputs, self.scale, self.offset))
         return x * scale + offset
@@ -54,6 +56,8 @@ class Normalization(Layer):
 
     supports_masking = True
     _start: Any = (0.0, 1.0)
+
+    _precise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

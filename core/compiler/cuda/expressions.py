@@ -9,6 +9,7 @@ from lamella.core.dtypes import INTEGERS, ITEMSIZE, is_float
 from lamella.core.scalar import Scalar, walk
 
 PRELUDE = """
+template <class To, class From> __device__ inline To bits_as(From x) { union { From a; To b; } u = {x}; return u.b; }
 typedef signed char int8; typedef short int16; typedef int int32; typedef long long int64;
 typedef unsigned char uint8; typedef unsigned short uint16; typedef unsigned uint32; typedef unsigned long long uint64;
 typedef float float32; typedef double float64;
@@ -71,6 +72,8 @@ class Expressions:
                 return f"-{args[0]}"
             case "cast":
                 return f"({x.dtype}){args[0]}"
+            case "bitcast":
+                return f"bits_as<{x.dtype}>({args[0]})"
             case "select":
                 return "{} ? {} : {}".format(*args)
             case kind if kind in _OPERATORS:
