@@ -32,6 +32,8 @@ COMPILING_WORK: float = 1 << 26
 
 REUSED_BYTES = 32_000_000
 """Fresh pages cost more than arithmetic. Once a block of this size has been freed, glibc reuses smaller ones."""
+MOST_KEPT = 1 << 25
+"""After a call on more elements, the function is dropped, since its scratch memory may be as large."""
 
 
 @dataclass
@@ -91,11 +93,12 @@ def compiled_when_hot(passes: int, operands: int = 1, batched: int = 1) -> Calla
                 return formula(*args, **kwargs)
             if account.work < COMPILING_WORK or never_compiles():
                 return account.charged(work, functools.partial(formula, *args, **kwargs))
-            if not account.compiled:
+            if not (compiled := account.compiled):
                 np.empty(REUSED_BYTES, "uint8")
                 bound = functools.wraps(formula)(functools.partial(_applied, formula, constants, kwargs))
-                account.compiled = Function(bound, batched if tensors[0].shape else 0)
-            return Tensor.of(account.compiled.steps(1, *tensors)[0, ...])
+                compiled = Function(bound, batched if tensors[0].shape else 0)
+            account.compiled = compiled if size <= MOST_KEPT else None
+            return Tensor.of(compiled.steps(1, *tensors)[0, ...])
 
         return run
 
@@ -117,12 +120,17 @@ def _account(work: int, tensors: list[Any], /, *constants: Any, **named: Any) ->
     for x in tensors:
         if type(x) is not Tensor or x.array is None or not x.array.flags.c_contiguous or x._keras_mask is not None:
             return None
-    account = None
+    account, written = None, ""
+    for value in *constants, *named.values():
+        if isinstance(value, Tensor | Variable):  # it would be kept alive, and each new one compiled in
+            return None
+        if isinstance(value, float | np.floating | tuple):  # 0.0 equals -0.0, and (1, 2) equals (1.0, 2.0)
+            written += repr(value)
     with suppress(TypeError):  # a list or an array cannot be a key
         if work >= COMPILING_WORK and tensors[0].shape[:1] > (1,):  # rows come alone when their sizes differ
-            account = _at_once(*[(x.ndim, x.dtype) for x in tensors], *constants, **named)
+            account = _at_once(*[(x.ndim, x.dtype) for x in tensors], written, *constants, **named)
         elif threading.current_thread() is threading.main_thread():  # others take their calls in no fixed order
-            account = _repeated(*[(x.shape, x.dtype) for x in tensors], *constants, **named)
+            account = _repeated(*[(x.shape, x.dtype) for x in tensors], written, *constants, **named)
     return account
 
 

@@ -1,6 +1,7 @@
 """Eager calls are compiled when they have paid for it, and mean the same afterwards."""
 
 import os
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -158,6 +159,35 @@ def test_compiled_calls_follow_attributes_and_floatx(at_once):
         assert ops.gelu(whole).dtype == "float64"
     finally:
         lamella.config.set_floatx("float32")
+
+
+def test_constants_that_are_equal_but_differ(at_once):
+    x = -abs(floats(2, 3, 4))
+    for zero in 0.0, -0.0, np.float32(0), -np.float32(0):
+        assert (np.signbit(ops.max(x, 0, initial=zero)) == np.signbit(zero)).all()
+        assert (np.signbit(ops.leaky_relu(x, negative_slope=zero)) != np.signbit(zero)).all()
+    ops.sum(x, (1, 2))
+    with pytest.raises(TypeError):
+        ops.sum(x, (1.0, 2.0))
+
+
+def test_a_tensor_as_a_setting_is_not_compiled_in(at_once, compiled):
+    x = floats(2, 3)
+    np.testing.assert_array_equal(ops.max(x, 0, initial=ops.array(0.5)), x.numpy().max(0, initial=0.5))
+    assert not compiled()
+
+
+def test_a_huge_call_keeps_no_scratch_memory(at_once, monkeypatch):
+    x = floats(512, 2048)
+    monkeypatch.setattr(hot, "MOST_KEPT", 512 * 2048 - 1)
+    ops.softmax(floats(4, 8), 0)  # loads the compiler
+    tracemalloc.start()
+    try:
+        ops.softmax(x, 0)
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < x.array.nbytes / 2
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
