@@ -120,3 +120,9 @@ def test_random_depthwise_convolutions(seed, monkeypatch):
     for rows in 5, 2:
         x = floats(rows, *space, channels)
         assert_close(fast(x, kernel), eager(ops.array(x), ops.array(kernel)), 2e-5)
+
+
+def test_a_long_sum_of_products_by_lane_keeps_its_digits():
+    x, weights = np.full((1 << 17, 3, 8), 0.1, "float32"), np.ones((1 << 17, 1, 8), "float32")
+    total = lamella.jit(lambda x, weights: ops.sum(x * weights, 0))(x, weights)
+    np.testing.assert_allclose(total, 0.1 * len(x), rtol=1e-6)

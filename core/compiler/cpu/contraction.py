@@ -65,6 +65,8 @@ class Contraction(Nest):
         self.reusing, self.by_lane = reusing(self.right), stride(self.left, self.columns) != 0
         if stride(self.left, self.columns) not in (0, 1) or not self.reusing or self.extent(self.columns) < 2:
             return False
+        if self.by_lane and kernel.with_precise_sum(self.sizes) is not kernel:  # tiles add in float32
+            return False
         self.width, self.height = register_tile(self.extent(self.columns), self.right.dtype, self.target)
         self.rows = min(reversed(self.reusing), key=self.cost)
         return True
