@@ -24,6 +24,7 @@ def serialized(name: str, inputs: Mapping[str, Value], outputs: Mapping[str, Val
             "an ONNX file holds.\nExport the model in parts."
         )
     names = dict(zip([*top.inputs, *top.outputs], [*inputs, *outputs], strict=True))
+    prefix = "/" * (1 + max(own.count("/") for own in names.values()))  # so that none of those is met again
     known: dict[Any, str] = {}
     constants = []
 
@@ -39,7 +40,7 @@ def serialized(name: str, inputs: Mapping[str, Value], outputs: Mapping[str, Val
     def graph(body: Body) -> Any:
         nodes = []
         for x in [*body.inputs, *body.inside]:
-            own = names.setdefault(x, f"/{next(numbers)}")
+            own = names.setdefault(x, f"{prefix}{next(numbers)}")
             if x.kind == "item":
                 names[x] = f"{names[x.inputs[0]]}:{x.data}"
             elif x.kind == "constant":

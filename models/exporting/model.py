@@ -46,7 +46,7 @@ def export(model: Model, filepath: str | os.PathLike[str], signature: Any, opset
     if not model.built:
         raise ValueError(f"{model} has no weights to export yet.\nCall it on some data, or call `build`.")
     arguments, used, ledger = _arguments(model, signature), Counter[str](), Ledger(model)
-    specs = _specs(model, arguments, used)
+    specs = _specs(model, arguments, used, guessed=signature is None)
     program, specs = _traced(model, arguments, specs, ledger)
     graph, to = program.job.graph, Translation(RULES, ledger, program.job.assumptions)
     ends = graph.inputs[: len(specs)] + program.job.results
@@ -74,6 +74,7 @@ def export(model: Model, filepath: str | os.PathLike[str], signature: Any, opset
 
 
 def _unique(name: str, used: Counter[str]) -> str:
+    name = name or "unnamed"  # to ONNX, an empty name means that a value is left out
     return found if (found := numbered(name, used)) == name else _unique(found, used)
 
 
@@ -92,25 +93,27 @@ def _arguments(model: Model, signature: Any) -> Sequence[Any]:
     return [tree.map_structure(lambda x: InputSpec(next(dtypes, x.dtype), (None, *x.shape[1:])[: x.ndim]), inputs)]
 
 
-def _specs(model: Model, arguments: Sequence[Any], used: Counter[str]) -> dict[str, Spec]:
+def _specs(model: Model, arguments: Sequence[Any], used: Counter[str], guessed: bool) -> dict[str, Spec]:
     """Each input by name, with a symbol for each size that is None. An example's first axis is one too."""
-    leaves = tree.with_paths(arguments[0] if len(arguments) == 1 else arguments)
-    declared = model._declared_inputs() if len(model._declared_inputs()) == len(leaves) else []
+    leaves, declared = tree.with_paths(arguments[0] if len(arguments) == 1 else arguments), model._declared_inputs()
+    by_name = {x.name: x for x in declared if not isinstance(model.input, dict)}
+    precise = any(x.dtype == "float64" for x in [*declared, *model._flatten_layers()])
     specs = {}
     for i, (path, x) in enumerate(leaves.items()):
         shape: Any = getattr(x, "shape", None)
-        require(shape is not None, "export", "input_signature", x, "an `InputSpec` with a shape, or a tensor")
-        example = isinstance(x, Tensor | np.ndarray)
-        shape = (None, *shape[1:])[: len(shape)] if example else shape
+        valid = shape is not None and all(n is None or n >= 0 for n in shape)
+        require(valid, "export", "input_signature", x, "a tensor, or an `InputSpec` with a shape of sizes and Nones")
+        shape = (None, *shape[1:])[: len(shape)] if isinstance(x, Tensor | np.ndarray) else shape
         keyed = any(isinstance(key, str) for key in path)
+        meant = by_name.get(path[0]) if keyed and by_name else declared[i] if len(declared) == len(leaves) else None
         own = None if keyed and isinstance(x, KerasTensor) else getattr(x, "name", None)
-        default = (
-            declared[i].name if declared and not keyed else "_".join(map(str, path if keyed else ("input", *path)))
-        )
+        require(by_name.get(own, meant) is meant, "export", f"input {i}", own, f"the model's order, {[*by_name]}")
+        default = "_".join(map(str, path if keyed else ("input", *path))) if keyed or meant is None else meant.name
         name = _unique(own or default, used)
         sizes = (symbol(f"{name}_axis_{axis}" if axis else "batch") if n is None else n for axis, n in enumerate(shape))
-        dtype = getattr(x.dtype, "name", x.dtype) or (declared[i].dtype if declared else floatx())
-        specs[name] = Spec(tuple(sizes), standardize_dtype(dtype))
+        dtype = getattr(x.dtype, "name", x.dtype) or getattr(meant, "dtype", None)
+        casual = dtype == "float64" and not precise and (guessed or isinstance(x, np.ndarray))  # as in `predict`
+        specs[name] = Spec(tuple(sizes), standardize_dtype(floatx() if casual or not dtype else dtype))
     return specs
 
 

@@ -141,10 +141,15 @@ def _scatter_add(to: Translation, op: p.ScatterAdd, y: Tensor, updates: Value, i
 
 
 def _argsort(to: Translation, op: p.Argsort, y: Tensor, x: Value) -> Value:
-    keys = wide(x)
-    if keys.dtype not in INTEGERS:  # NaN goes last
-        keys = node("Where", node("Equal", keys, keys), keys, constant(float("inf"), keys.dtype))
-    return node("TopK", keys, to.size(x.shape[op.axis]), axis=op.axis, largest=0).results(keys.dtype, "int64")[1]
+    def order(keys: Value) -> Value:
+        return node("TopK", keys, to.size(x.shape[op.axis]), axis=op.axis, largest=0).results(keys.dtype, "int64")[1]
+
+    if (keys := wide(x)).dtype in INTEGERS:
+        return order(keys)
+    nan = node("IsNaN", keys, dtype="bool")  # it sorts as infinity does, and a second pass puts it last
+    first = order(node("Where", nan, constant(float("inf"), keys.dtype), keys))
+    second = order(node("GatherElements", cast(nan, "int32"), first, axis=op.axis))
+    return node("GatherElements", first, second, axis=op.axis)
 
 
 def _positions(to: Translation, op: p.Positions, y: Tensor, times: Value) -> Value:

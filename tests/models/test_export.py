@@ -160,11 +160,11 @@ def test_every_primitive_has_a_rule():
     assert lacking <= {"Eigenvectors", "AllReduce"}  # only training uses them
 
 
-def test_a_nan_wins_a_reduction_and_infinities_stay(exported):
+def test_a_nan_wins_a_reduction_and_sorts_after_infinity(exported):
     def extremes(x):
-        return ops.max(x, 1), ops.min(x, 1), ops.argmax(x, 1)
+        return ops.max(x, 1), ops.min(x, 1), ops.argmax(x, 1), ops.argsort(x, 1), ops.argsort(x, 0)
 
-    x = np.float32([[np.nan, 1, 2], [1, np.nan, 2], [1, 2, np.nan], [np.inf, 0, -np.inf], [1, 3, 2]])
+    x = np.float32([[np.nan, np.inf, 2], [1, np.nan, 2], [1, 2, np.nan], [np.inf, 0, -np.inf], [1, 3, 2]])
     assert_agree(exported(extremes, [x]), extremes, x)
 
 
@@ -209,6 +209,16 @@ def test_any_batch_length_and_mask(body, exported):
     assert run.inputs == {"x": ["batch", "x_axis_1", 4]}
     for lengths in [1], [4, 2], [3, 7, 0]:
         assert_agree(run, model, padded(lengths, 4))
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(("window", "strides"), [((3, 3), 2), ((1, 4), 2), ((5, 2), (2, 1)), ((2, 4), (3, 2))])
+def test_strided_and_transposed_convolutions_of_any_size(window, strides, padding, exported):
+    up = layers.Conv2DTranspose(3, window, strides, padding)(x := Input((None, None, 2)))
+    model = shaken(Model(x, [up, layers.Conv2D(2, window, strides, padding)(up)]))
+    run = exported(model)
+    for shape in (1, 1, 1, 2), (2, 4, 5, 2):
+        assert_agree(run, model, floats(*shape))
 
 
 def test_the_neural_gpu_model(exported):
@@ -302,6 +312,29 @@ def test_listed_inputs_and_outputs_take_the_names_of_their_layers(exported):
         assert exported(model, signature).inputs == {"left <b>": [1, 7, 2], "other": [1, 3]}
 
 
+@pytest.mark.parametrize("key", ["", *(f"/{n}" for n in range(2, 5))])
+def test_odd_names_give_a_valid_file(key, exported):
+    model = Model({key: (x := Input((3,)))}, {key: layers.Dense(2)(x)})
+    assert_agree(exported(model), model, {key: floats(2, 3)})
+
+
+def test_a_signature_cannot_mix_up_the_inputs(exported):
+    z, a = Input((2,), dtype="int32", name="z"), Input((2,), name="a")
+    model = Model([z, a], ops.cast(z, "float32") - a)
+    run = exported(model, [{name: InputSpec(shape=(None, 2)) for name in "za"}])
+    assert_agree(run, model, {"z": np.int32([[1, 2]]), "a": floats(1, 2)})
+    with pytest.raises(ValueError, match=r"input 0='a', but expected the model's order, \['z', 'a'\]"):
+        exported(model, [a, z])
+
+
+def test_numpys_float64_is_taken_as_predict_takes_it(exported):
+    model = Sequential([layers.Dense(2)])
+    model(np.ones((2, 3)))
+    for signature in None, [np.ones((2, 3))]:
+        assert_agree(exported(model, signature), model, floats(4, 3))
+    assert_agree(exported(model, [free(None, 3, dtype="float64")]), model, np.ones((4, 3)))
+
+
 def test_a_subclass_takes_what_it_was_first_called_on(exported):
     model = Applies(lambda x: ops.take(x["values"], x["ids"][:, 0], 1))
     with pytest.raises(ValueError, match="input_signature=None, but expected a list with an `InputSpec`"):
@@ -386,6 +419,7 @@ def test_too_large_a_model_is_refused(path, monkeypatch):
         ("m.onnx", {"format": "tf_saved_model"}, "expected 'onnx'"),
         ("m.onnx", {"opset_version": 12}, "opset_version=12"),
         ("m.onnx", {"input_signature": [InputSpec(ndim=2)]}, "with a shape"),
+        ("m.onnx", {"input_signature": [free(-1, 3)]}, "sizes and Nones"),
         ("m.onnx", {"input_signature": [(None, 3)]}, "with a shape"),
         ("m.onnx", {"input_signature": [free(None, 4)]}, r"expected \(None, 3\)"),
     ],
