@@ -135,7 +135,7 @@ def plot_model(
     labels = {box: label(box) for box in boxes_of(model, expand_nested)}
     path, kind = save_figure("plot_model", _draw(labels, rankdir == "TB", splines == "curved"), to_file, dpi)
     display = sys.modules.get("IPython.display")
-    return {"png": display.Image, "svg": display.SVG}[kind](filename=str(path)) if display and kind != "pdf" else None
+    return {"png": display.Image, "svg": display.SVG}[kind](path.read_bytes()) if display and kind != "pdf" else None
 
 
 def save_figure(who: str, figure: Any, to_file: str | os.PathLike[str], dpi: int) -> tuple[Path, str]:

@@ -1,5 +1,6 @@
 """Pictures of models and of their training, and the table in a notebook."""
 
+import io
 import sys
 from itertools import pairwise
 from types import SimpleNamespace
@@ -59,10 +60,10 @@ def test_arrows_follow_the_wiring_and_no_boxes_overlap(model):
 
 
 def test_png_follows_rankdir_and_dpi_and_shows_in_a_notebook(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(Image=lambda filename: filename, SVG=None))
+    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(Image=io.BytesIO, SVG=None))
     stack, sizes = Sequential([Input((2,)), Dense(2), Dense(2)]), []
-    for options in {"dpi": 40}, {"dpi": 80}, {"dpi": 40, "rankdir": "LR", "splines": "curved"}:
-        with Image.open(plot_model(stack, tmp_path / "model.PNG", **options), formats=["PNG"]) as image:
+    for name, options in {"a.PNG": {}, "b": {"dpi": 80}, "c.png": {"rankdir": "LR", "splines": "curved"}}.items():
+        with Image.open(plot_model(stack, tmp_path / name, **{"dpi": 40} | options), formats=["PNG"]) as image:
             sizes.append(image.size)
     (width, height), doubled, sideways = sizes
     assert height > width and sideways[0] > sideways[1] and doubled == pytest.approx((2 * width, 2 * height), abs=1)
