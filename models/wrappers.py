@@ -2,23 +2,28 @@
 # mypy: disable-error-code="import-untyped, misc"
 
 import copy
+import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from sklearn import base
-from sklearn.utils import check_random_state, multiclass, validation
+from sklearn.utils import check_random_state, class_weight, multiclass, validation
 
 from lamella.core import tree
 from lamella.core.config import made_from
 from lamella.core.convert import as_tensor
 from lamella.core.errors import ShapeError, require
+from lamella.core.ops.entropy import known_logits
 from lamella.core.random import _global, set_random_seed
+from lamella.layers.layer import Layer
 from lamella.models.cloning import clone_model
 from lamella.models.model import Model
+from lamella.models.saving.layout import layout
+from lamella.models.saving.settings import apply_settings, settings_of
 
 _ROWS = {"accept_sparse": "csr", "allow_nd": True}
 
@@ -41,11 +46,17 @@ def _seeded(random_state: Any) -> Iterator[None]:
 
 
 def _afresh(model: Model) -> Model:
-    """With new weights, and compiled alike."""
+    """Compiled alike, and with new weights, except in frozen layers: those could not learn theirs again."""
     clone, optimizer = clone_model(model), model.optimizer
     if model.compiled and optimizer:
         given = copy.deepcopy(vars(model)["_compile_arguments"])
         clone.compile(made_from(type(optimizer), optimizer.get_config()), **given, run_eagerly=model.run_eagerly)
+        apply_settings(clone, settings_of(model))  # the optimizer has some too
+    parts = layout(clone)
+    for path, part in layout(model).items():
+        if isinstance(part, Layer) and not part.trainable:
+            for old, new in zip(part._own_variables(), parts[path]._own_variables(), strict=True):
+                new.assign(old)
     return clone
 
 
@@ -65,7 +76,7 @@ class _Estimator(base.BaseEstimator):
         """
         Args:
             model: A function `model(X=X, y=y, **model_kwargs)` that gives a compiled model. Or a compiled model, which
-                is never changed: `fit` trains a copy with new weights.
+                is never changed: `fit` trains a copy with new weights, except in frozen layers.
             warm_start: Go on from the weights of the last `fit` or, at first, from those of the model given.
             fit_kwargs: For `Model.fit`. Those given to `fit` come first.
             random_state: Fixes the first weights, the shuffling and the dropout.
@@ -91,11 +102,13 @@ class _Estimator(base.BaseEstimator):
             options["sample_weight"] = validation._check_sample_weight(sample_weight, X, ensure_non_negative=True)
         with _seeded(self.random_state):
             model = self._new_model(X, y) if first else self.model_
-            if options.get("validation_data") is not None:
-                other_X, other_y, *weights = options["validation_data"]
+            if (held_out := options.get("validation_data")) is not None:
+                valid = isinstance(held_out, tuple | list) and len(held_out) in (2, 3)
+                require(valid, type(self).__name__, "validation_data", type(held_out), "(X, y) or (X, y, weights)")
+                other_X, other_y, *weights = held_out
                 other_X, other_y = self._data(other_X, other_y, first=False)
                 options["validation_data"] = other_X, self._targets(model, X, other_y), *weights
-            self.history_ = model.fit(X, self._targets(model, X, y), **self._options(options))
+            self.history_ = model.fit(X, self._targets(model, X, y), **self._options(options, y))
         self.model_ = model
         return self
 
@@ -122,12 +135,14 @@ class _Estimator(base.BaseEstimator):
     def _targets(self, model: Any, X: Any, y: Any) -> Any:
         return y
 
-    def _options(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _options(self, options: dict[str, Any], y: Any) -> dict[str, Any]:
         return options
 
     def _outputs(self, X: Any) -> Any:
         validation.check_is_fitted(self)
-        return self.model_.predict(validation.validate_data(self, X, reset=False, **_ROWS), verbose=0)
+        X = validation.validate_data(self, X, reset=False, **_ROWS)
+        y = tree.flatten(self.model_.predict(X, verbose=0))[0]
+        return y[:, None] if y.ndim == 1 else y
 
 
 class SKLearnRegressor(base.RegressorMixin, _Estimator):
@@ -152,15 +167,16 @@ class SKLearnTransformer(base.ClassNamePrefixFeaturesOutMixin, base.TransformerM
         return tags
 
     def _targets(self, model: Any, X: Any, y: Any) -> Any:
-        self._n_features_out = _width(model, X)
+        self._n_features_out = _sample(model, X).shape[-1]
         return y
 
     def transform(self, X: Any) -> Any:
         return self._outputs(X)
 
 
-def _width(model: Any, X: Any) -> int:
-    return int(model._first_output(as_tensor(X[:1])).shape[-1])
+def _sample(model: Any, X: Any) -> Any:
+    """The model's output for one row."""
+    return tree.flatten(model(as_tensor(X[:1]), training=False))[0]
 
 
 def _formula(model: Any) -> tuple[str, dict[str, Any]]:
@@ -189,43 +205,48 @@ class SKLearnClassifier(base.ClassifierMixin, _Estimator):
         return np.array([numbers[label] for label in labels], "int32")
 
     def _targets(self, model: Any, X: Any, y: Any) -> Any:
-        width, count = _width(model, X), len(self.classes_)
+        output, (name, options) = _sample(model, X), _formula(model)
+        width, count = math.prod(output.shape), len(self.classes_)
         if width != count and (width, count) != (1, 2):
             raise ShapeError(
                 f"SKLearnClassifier got a model with {width} outputs, but expected one for each of {count} classes.\n"
                 "Make the model in a function, and end it with `Dense(y.shape[1], 'softmax')`."
             )
-        return y.argmax(1) if _formula(model)[0].startswith("sparse") else y[:, -width:]
+        # A loss with `from_logits` sees through a last softmax or sigmoid, which must not be applied twice.
+        link = "sigmoid" if name.startswith("binary") else "softmax"
+        raw = options.get("from_logits") and known_logits(output, link, False) is None
+        self._link = link if raw else "hinge" if "hinge" in name else None
+        return y.argmax(1) if name.startswith("sparse") else y[:, -width:]
 
-    def _options(self, options: dict[str, Any]) -> dict[str, Any]:
-        if weights := options.get("class_weight"):
-            numbers = self._numbers("class_weight", list(weights)).tolist()
-            return options | {"class_weight": dict(zip(numbers, weights.values(), strict=True))}
-        return options
-
-    def _scores(self, X: Any) -> Any:
-        """A column for each class."""
-        y, (name, options) = self._outputs(X), _formula(self.model_)
-        signed = options.get("from_logits") or "hinge" in name
-        return np.hstack([np.zeros_like(y) if signed else 1 - y, y]) if y.shape[1] == 1 else y
+    def _options(self, options: dict[str, Any], y: Any) -> dict[str, Any]:
+        if not (weights := options.get("class_weight")):
+            return options
+        if weights == "balanced":
+            numbers = np.flatnonzero(y.any(0))
+            factors = class_weight.compute_class_weight(weights, classes=numbers, y=y.argmax(1))
+        else:
+            require(isinstance(weights, dict), "SKLearnClassifier", "class_weight", weights, "a dict or 'balanced'")
+            numbers, factors = self._numbers("class_weight", list(weights)), weights.values()
+        return options | {"class_weight": dict(zip(numbers.tolist(), factors, strict=True))}
 
     def predict(self, X: Any) -> Any:
-        best = self._scores(X).argmax(1)
-        return self.classes_[best]
+        scores = self.decision_function(X)
+        return self.classes_[scores.argmax(1) if scores.ndim == 2 else (scores > 0).astype(int)]
 
     def decision_function(self, X: Any) -> Any:
         """The model's outputs or, with two classes, one score that is positive for the second."""
-        scores = self._scores(X)
-        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+        y = self._outputs(X)
+        if y.shape[1] == 1:
+            return y[:, 0] if self._link else 2 * y[:, 0] - 1
+        return y[:, 1] - y[:, 0] if y.shape[1] == 2 else y
 
     def predict_proba(self, X: Any) -> Any:
-        """The outputs, scaled to add up to 1; or their softmax if the loss has `from_logits`."""
-        scores, (name, options) = self._scores(X), _formula(self.model_)
-        if options.get("from_logits"):
-            return softmax(scores, 1)
-        if "hinge" in name or (abs(scores - 0.5) > 0.501).any():
+        """The outputs, after the softmax or sigmoid of a loss with `from_logits`, scaled to add up to 1."""
+        y = self._outputs(X)
+        y = softmax(y, 1) if self._link == "softmax" else expit(y) if self._link == "sigmoid" else y
+        if self._link == "hinge" or (abs(y - 0.5) > 0.501).any():
             raise ValueError(
-                f"SKLearnClassifier got outputs from {scores.min():.3g} to {scores.max():.3g} that are not "
+                f"SKLearnClassifier got outputs from {y.min():.3g} to {y.max():.3g} that are not "
                 "probabilities.\nEnd the model with a softmax, set `from_logits`, or use `decision_function`."
             )
-        return scores / scores.sum(1, keepdims=True)
+        return np.hstack([1 - y, y]) if y.shape[1] == 1 else y / y.sum(1, keepdims=True)

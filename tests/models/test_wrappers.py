@@ -1,12 +1,14 @@
 """Models as scikit-learn estimators."""
 
 import random
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import GridSearchCV
@@ -14,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from lamella import Input, Sequential, errors, losses, optimizers
+from lamella import Input, Model, Sequential, errors, losses, optimizers
 from lamella.layers import Dense, Dropout
 from lamella.wrappers import SKLearnClassifier, SKLearnRegressor, SKLearnTransformer
 from tests.helpers import assert_close, assert_same, floats
@@ -24,9 +26,9 @@ NAMES = np.array(["wren", "auk", "owl"])[X.argmax(1)]
 QUICK = {"epochs": 20, "batch_size": 60}
 
 
-def linear(X, y, loss="categorical_crossentropy", activation="softmax", units=None, rate=0.1):
+def linear(X, y, loss="categorical_crossentropy", activation="softmax", units=None, rate=0.1, eager=False):
     model = Sequential([Input(X.shape[1:]), Dense(units or y.shape[1], activation)])
-    model.compile(optimizers.Adam(rate), loss)
+    model.compile(optimizers.Adam(rate), loss, run_eagerly=eager)
     return model
 
 
@@ -34,11 +36,11 @@ def classifier(**options):
     return SKLearnClassifier(linear, model_kwargs=options, fit_kwargs=QUICK, random_state=0)
 
 
-NUMBERS, BRIEF = {"loss": "mse", "activation": None}, {"epochs": 15, "batch_size": 200}
+NUMBERS = {"loss": "mse", "activation": None}
 ESTIMATORS = [
-    SKLearnClassifier(linear, model_kwargs={"rate": 0.3}, fit_kwargs=BRIEF),
-    SKLearnRegressor(linear, model_kwargs=NUMBERS, fit_kwargs=BRIEF),
-    SKLearnTransformer(linear, model_kwargs=NUMBERS, fit_kwargs=BRIEF),
+    SKLearnClassifier(linear, model_kwargs={"rate": 0.3}),
+    SKLearnRegressor(linear, model_kwargs=NUMBERS),
+    SKLearnTransformer(linear, model_kwargs=NUMBERS),
 ]
 
 
@@ -48,8 +50,11 @@ def inapplicable(estimator):
 
 
 @parametrize_with_checks(ESTIMATORS, expected_failed_checks=inapplicable)
-def test_estimator_checks(estimator, check):
-    check(estimator)
+def test_estimator_checks(estimator, check, request):
+    """Most need no skill, and one eager step is quicker than compiling."""
+    learns = re.search("_train|_classes|_one_label", request.node.name)
+    steps = {"epochs": 15 if learns else 1, "batch_size": 200}
+    check(clone(estimator).set_params(model_kwargs=estimator.model_kwargs | {"eager": not learns}, fit_kwargs=steps))
 
 
 def test_a_parallel_search_over_a_pipeline_with_a_table_and_text_labels():
@@ -75,6 +80,8 @@ def test_a_parallel_search_over_a_pipeline_with_a_table_and_text_labels():
         {"loss": losses.SparseCategoricalCrossentropy(from_logits=True), "activation": None},
         {"loss": "binary_crossentropy", "activation": "sigmoid", "units": 1},
         {"loss": losses.BinaryCrossentropy(from_logits=True), "activation": None, "units": 1},
+        {"loss": losses.CategoricalCrossentropy(from_logits=True)},
+        {"loss": losses.BinaryCrossentropy(from_logits=True), "activation": "sigmoid", "units": 1},
     ],
 )
 def test_probabilities_are_those_that_the_loss_sees(options):
@@ -83,6 +90,19 @@ def test_probabilities_are_those_that_the_loss_sees(options):
     assert_close(log_loss(labels, estimator.predict_proba(X)), estimator.history_.history["val_loss"][-1])
     assert estimator.score(X, labels) > 0.9 and roc_auc_score(labels, estimator.decision_function(X)) > 0.98
     assert_same(estimator.decision_function(X) > 0, estimator.predict(X) == "yes")
+
+
+def test_logits_of_a_binary_loss_each_get_a_sigmoid():
+    raw = classifier(loss=losses.BinaryCrossentropy(from_logits=True), activation=None).fit(X, NAMES)
+    squashed = classifier(loss="binary_crossentropy", activation="sigmoid").fit(X, NAMES)
+    assert_close(raw.predict_proba(X), squashed.predict_proba(X), 1e-4)
+
+
+@pytest.mark.parametrize("end", [lambda y: y[:, 0], lambda y: {"odds": y}])
+def test_the_output_may_be_a_vector_or_in_a_dict(end):
+    model = Model(x := Input((3,)), end(Dense(1)(x)))
+    model.compile(optimizers.Adam(0.1), losses.BinaryCrossentropy(from_logits=True), run_eagerly=True)
+    assert SKLearnClassifier(model, fit_kwargs=QUICK, random_state=0).fit(X, X[:, 0] > 0).score(X, X[:, 0] > 0) > 0.9
 
 
 @pytest.mark.parametrize("options", [{"loss": "hinge", "units": 1}, {"loss": "mse"}])
@@ -100,6 +120,27 @@ def test_weights_go_by_label_and_by_row():
     assert abs(by_label - classifier().fit(X, labels).predict_proba(X)).max() > 0.1
     with pytest.raises(ValueError, match=r"class_weight=\{0\}, but expected labels among \[1, 2, 3\]"):
         classifier().fit(X, labels, class_weight={0: 2.0})
+
+
+def test_balanced_classes():
+    labels = np.where(np.arange(120) < 20, "rare", "usual")
+    balanced, by_hand = (classifier().fit(X, labels, class_weight=x) for x in ("balanced", {"rare": 3, "usual": 0.6}))
+    assert_close(balanced.predict_proba(X), by_hand.predict_proba(X))
+
+
+@pytest.mark.parametrize("option", [{"class_weight": "even"}, {"validation_data": iter([(X, NAMES)] * 2)}])
+def test_bad_options(option):
+    with pytest.raises(ValueError, match=f"SKLearnClassifier got {next(iter(option))}=.*(balanced|X, y)"):
+        classifier().fit(X, NAMES, **option)
+
+
+def test_a_copy_keeps_frozen_layers_and_what_is_spared_from_decay():
+    model = Sequential([Input((3,)), Sequential([Dense(2)], trainable=False), Dense(1, bias_initializer="ones")])
+    model.compile(optimizers.SGD(0.1, weight_decay=1.0), lambda y, guess: 0 * guess, run_eagerly=True)
+    model.optimizer.exclude_from_weight_decay([model.weights[-1]])
+    *frozen, _, bias = SKLearnRegressor(model).fit(X, X[:, 0]).model_.get_weights()
+    assert_same(frozen, model.get_weights()[:2])
+    assert bias == 1
 
 
 def test_a_given_model_is_copied_and_a_warm_start_goes_on():
