@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lamella.core import primitives as p
-from lamella.core.device import Array, is_array
+from lamella.core.device import Array, from_dlpack, is_array
 from lamella.core.dims import Dim
 from lamella.core.dtypes import (
     COMPLEX,
@@ -35,6 +35,7 @@ def as_array(x: Any, dtype: str | None = None) -> Array:
     if type(x) is np.ndarray and dtype is None and x.dtype in NAMES:
         return x
     x = _from_pandas(x) if hasattr(x, "iloc") else x
+    x = from_dlpack(x) if _needs_dlpack(x) else x
     array = x if is_array(x) else np.asarray(x)
     if array.dtype == object and all(isinstance(item, Real | np.bool_) for item in array.flat):
         array = array.astype(dtype or floatx())  # as a table of mixed columns gives
@@ -57,6 +58,12 @@ def as_array(x: Any, dtype: str | None = None) -> Array:
             "Take `ops.real`, `ops.abs` or `ops.view_as_real` of it first."
         )
     return array.astype(standardize_dtype(dtype), copy=False)
+
+
+def _needs_dlpack(x: Any) -> bool:
+    """Whether it is an array of another library that NumPy cannot read in place."""
+    own = isinstance(x, np.ndarray) or hasattr(x, "get")  # as CuPy's arrays have
+    return hasattr(x, "__dlpack__") and not own and (is_array(x) or not hasattr(x, "__array__"))
 
 
 def _from_pandas(table: Any) -> Array:

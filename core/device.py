@@ -17,6 +17,10 @@ ArrayModule: TypeAlias = Any
 """`numpy` or `cupy`."""
 
 CACHE_LINE = 64
+DLPACK_CUDA = 2
+
+MOST_PINNED = 64 << 20
+"""CuPy keeps each pinned buffer for later, so none is made for a copy of more bytes than this."""
 
 
 @cache
@@ -57,7 +61,26 @@ def to_host(array: Array) -> Array:
 
 def to_device(array: Array) -> Array:
     """The array on the current device, copied only if it is elsewhere."""
-    return to_host(array) if current.device == "cpu" else array_module(current.device).asarray(array)
+    if current.device == "cpu":
+        return to_host(array)
+    cupy = array_module(current.device)
+    if not isinstance(array, np.ndarray) or array.nbytes <= MOST_PINNED:
+        return cupy.asarray(array)  # from the host, it goes through a pinned buffer, with no wait
+    (copy := cupy.empty(array.shape, array.dtype)).set(array)
+    return copy
+
+
+def from_dlpack(foreign: Any) -> Array:
+    """Another library's array as one of NumPy or CuPy, on the same memory."""
+    return array_module("gpu" if foreign.__dlpack_device__()[0] == DLPACK_CUDA else "cpu").from_dlpack(foreign)
+
+
+def free_gpu_bytes() -> int:
+    """With what CuPy's pool holds unused, and within the pool's limit if it has one."""
+    cupy = array_module("gpu")
+    pool = cupy.get_default_memory_pool()
+    free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+    return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
 
 
 def contiguous(array: Array) -> Array:

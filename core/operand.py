@@ -22,7 +22,7 @@ class Operand:
     """The base of `Tensor`, `Variable` and `KerasTensor`: each operator calls its function in `ops`."""
 
     __slots__ = ()
-    __array_priority__ = 100  # so that `array + tensor` comes here
+    __array_priority__ = 1000  # above CuPy's, so that `array + tensor` comes here
     shape: tuple[Any, ...]
     dtype: str
 

@@ -54,9 +54,26 @@ class Tensor(Concrete):
 
     def numpy(self) -> Array:
         """A copy of the values, on the host."""
+        return np.array(to_host(self._known()), order="C")
+
+    def _known(self) -> Array:
         if self.array is None:
             raise NeedsValue("A traced tensor has no value. Use `ops` on it, or set LAMELLA_EAGER=1.")
-        return np.array(to_host(self.array), order="C")
+        return self.array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Shares the memory, which must not be written to. A view is copied: not every reader takes its strides."""
+        array = self._known()
+        if not (
+            array.flags.c_contiguous and min(array.strides, default=0) >= 0 and getattr(array.flags, "writeable", 1)
+        ):
+            if options.get("copy") is False:
+                raise BufferError("This tensor is a view, and cannot be exported with copy=False.")
+            array = array.copy()
+        return array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._known().__dlpack_device__()
 
     def __repr__(self) -> str:
         values = "traced" if self.array is None else np.array2string(self.numpy(), separator=", ")

@@ -10,11 +10,12 @@ import numpy as np
 
 from lamella.core import ops, tree
 from lamella.core.convert import as_array, as_tensor
-from lamella.core.device import Array, contiguous, is_array, to_host
+from lamella.core.device import Array, contiguous, free_gpu_bytes, is_array, to_host
 from lamella.core.dtypes import NAMES, floatx
 from lamella.core.errors import DTypeError, NonFiniteInputError, OutOfRangeError, ShapeError, require
 from lamella.core.operand import Concrete
 from lamella.core.sparse import SparseTensor, is_scipy_sparse
+from lamella.core.state import current
 from lamella.models.sparse_data import SparseRows, Whole, unboxed
 
 BLOCK = 1 << 16
@@ -34,7 +35,8 @@ class Data(NamedTuple):
     def of(cls, who: str, x: Any, y: Any = None, sample_weight: Any = None, *, lazily: bool = False) -> "Data":
         """Checks and converts. Arrays that are already in order are not copied.
 
-        It is one batch, unless it is to be cut into batches `lazily`: large arrays then stay on disk.
+        It is one batch, unless it is to be cut into batches `lazily`: large arrays then stay on disk, or on the host
+        if they would crowd the GPU.
         """
         parts = zip(cls._fields, (x, y, sample_weight), strict=True)
         data = cls(*(_arrays(who, name, part, lazily) for name, part in parts))
@@ -50,7 +52,17 @@ class Data(NamedTuple):
                     f"{who} got {', '.join(f'{count} rows in {name}' for name, count in rows.items())}, but expected "
                     f"the same number in each.\n{WHOLE_BATCHES if linked else fix}"
                 )
+        if not (lazily and data.crowds_gpu()):
+            data = data.on_device()
         return data.whole() if not lazily and data.is_sparse else data
+
+    def crowds_gpu(self) -> bool:
+        """Whether what is still on the host would take over half of the room, and leave too little for the model."""
+        size = 0 if current.device == "cpu" else sum(x.nbytes for x in tree.flatten(self) if _is_in_host_memory(x))
+        return size > BLOCK_BYTES and 2 * size > free_gpu_bytes()
+
+    def on_device(self) -> "Data":
+        return tree.map_structure(lambda x: contiguous(x) if is_array(x) and not is_stored(x) else x, self)  # type: ignore[no-any-return]
 
     @property
     def is_sparse(self) -> bool:
@@ -179,9 +191,17 @@ def _classes_only_after(y: Array, cut: int) -> list[int]:
     return np.flatnonzero(new).tolist() if counts[1:].all() else []
 
 
+def is_arraylike(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+
+
 def is_stored(value: Any) -> bool:
     """Whether it is a memory map or an HDF5 data set too large to read at once."""
     return (isinstance(value, np.memmap) or hasattr(type(value), "read_direct")) and value.nbytes > BLOCK_BYTES
+
+
+def _is_in_host_memory(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and not is_stored(value)
 
 
 def is_plain(value: Any) -> bool:
@@ -193,7 +213,7 @@ def _arrays(who: str, name: str, value: Any, lazily: bool) -> Any:
     if value is None or isinstance(value, SparseRows):
         return value
     if is_plain(value):
-        return contiguous(value)
+        return value
     if isinstance(value, SparseTensor) or is_scipy_sparse(value):  # first, since one format is a dict
         return SparseRows.of(value)
     if isinstance(value, Mapping):
@@ -204,7 +224,7 @@ def _arrays(who: str, name: str, value: Any, lazily: bool) -> Any:
         )
     if lazily and is_stored(value):
         return value
-    if not (is_array(value) or hasattr(value, "__array__") or isinstance(value, list | tuple | range | int | float)):
+    if not (is_arraylike(value) or isinstance(value, list | tuple | range | int | float)):
         raise DTypeError(
             f"{who} got a {type(value).__name__} as {name}, but expected an array, or a list or dict of them."
         )
@@ -214,7 +234,7 @@ def _arrays(who: str, name: str, value: Any, lazily: bool) -> Any:
         raise DTypeError(f"{who} cannot use {name}: {error}") from error
     if not array.ndim:
         raise ShapeError(f"{who} got the scalar {value} as {name}, but expected an array with one row for each sample.")
-    return contiguous(array)
+    return np.asarray(array) if isinstance(array, np.memmap) else array
 
 
 def unpack_x_y_sample_weight(data: Any) -> tuple[Any, Any, Any]:

@@ -12,8 +12,9 @@ import numpy as np
 from lamella.core import tree
 from lamella.core.device import Array, to_host
 from lamella.core.errors import ArgumentError, require
+from lamella.core.state import current
 from lamella.models import data as arrays
-from lamella.models.data import Data, is_plain, is_stored
+from lamella.models.data import Data, is_arraylike, is_plain, is_stored
 from lamella.models.py_dataset import PyDataset, fetched
 from lamella.models.sparse_data import SparseRows
 
@@ -96,13 +97,15 @@ class Rows(Source):
         super().__init__(who, size, limit)
         leaves = tree.flatten(data)
         self.stored, self.sparse = any(map(is_stored, leaves)), data.is_sparse
+        self.streamed = current.device != "cpu" and not (self.stored or self.sparse) and any(map(is_plain, leaves))
         self.data = data if self.stored or span is None else data.take(slice(span.start, span.stop))
         self.first, self.rows = (span.start, len(span)) if span else (0, len(leaves[0]))
         self.size = min(int(size or (math.ceil(self.rows / limit) if limit else BATCH_SIZE)), self.rows)
         self.block_rows, self.at, self.loaded = max(self.rows, 1), 0, -1
-        if self.stored:
+        if self.stored or self.streamed:
             row_bytes = sum(x.nbytes // len(x) for x in leaves) + 32  # with the indices that shuffle it
-            self.block_rows = max(arrays.BLOCK_BYTES // row_bytes // self.size, 1) * self.size
+            self.piece_rows = max(arrays.BLOCK_BYTES // row_bytes // self.size, 1) * self.size
+            self.block_rows = self.piece_rows if self.stored else self.block_rows
         self.steps = self._steps_left()
 
     def _steps_left(self) -> int:
@@ -113,7 +116,13 @@ class Rows(Source):
         if self.stored or self.sparse:
             return None
         self.data, self.weigh = self._weighed(self.data), None
-        return Block(self.who, self.data, self.data.extreme_rows(self.size), self.size)
+        rows = self.data.extreme_rows(self.size)
+        return self._sent(self.data, rows) if self.streamed else Block(self.who, self.data, rows, self.size)
+
+    def _sent(self, data: Data, rows: Any) -> Block:
+        """Some rows of data that is too large for the GPU, copied there."""
+        rows = np.asarray(rows)
+        return Block(self.who, data.take(rows).on_device(), np.arange(len(rows), dtype="int32"), self.size, rows)
 
     def begin(self) -> Blocks:
         if not (self.resumes and 0 < self.at < self.rows):
@@ -131,7 +140,11 @@ class Rows(Source):
             if index != self.loaded:
                 self.block, self.loaded = self._load(first, min(first + self.block_rows, self.rows)), index
             block = self.block._replace(rows=self.block.rows[max(start - first, 0) : stop - first])
-            yield from self._batches(block) if self.sparse else [block]
+            if self.streamed:  # in the order that they would have on the device, so the results are the same
+                for at in range(0, len(block.rows), self.piece_rows):
+                    yield self._sent(block.data, block.rows[at : at + self.piece_rows])
+            else:
+                yield from self._batches(block) if self.sparse else [block]
 
     def _batches(self, block: Block) -> Blocks:
         """Each as a block of its own, since they differ in their numbers of entries."""
@@ -255,7 +268,7 @@ def is_stream(x: Any) -> bool:
     plain = list, tuple, range, str, bytes, Mapping, Set
     if isinstance(x, PyDataset):
         return True
-    return not (hasattr(x, "__array__") or hasattr(x, "shape") or isinstance(x, plain)) and isinstance(x, Iterable)
+    return not (is_arraylike(x) or hasattr(x, "shape") or isinstance(x, plain)) and isinstance(x, Iterable)
 
 
 def is_one_batch(x: Any, size: Any) -> bool:

@@ -1,35 +1,43 @@
 """A graph compiled for the GPU. A step is recorded once for each set of sizes, then replayed."""
 
-from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from lamella.core.compiler.cuda.module import STEP, Module
+from lamella.core.compiler.cuda import cublas
+from lamella.core.compiler.cuda.module import FAILED, STEP, Call, Launch, Module, Rounds
 from lamella.core.compiler.cuda.schedules import THREADS
 from lamella.core.compiler.job import Job, Sizes, debug
+from lamella.core.compiler.kernel import Buffer
 from lamella.core.compiler.lowering import lower
 from lamella.core.compiler.memory import lifetimes, pack
-from lamella.core.device import Array, array_module
+from lamella.core.device import Array, array_module, free_gpu_bytes
 from lamella.core.dims import product, resolve
+from lamella.core.errors import OverBudgetError
+
+OPTIONS = "--std=c++17", "--fmad=false"
+"""No contraction into FMAs: an expression repeated in two kernels must give the same bits."""
+
+KEPT_RECORDINGS = 16
 
 
 class Executable:
     def __init__(self, job: Job, sizes: Sizes) -> None:
         self.job, self.cupy = job, array_module("gpu")
-        self.lowered, constants = lower(job.graph, job.updated)
-        self.constants = {buffer: self.cupy.asarray(array) for buffer, array in constants.items()}
+        self.lowered, self.constants = lower(job.graph, job.updated)
         self.module = Module(self.lowered, dict(sizes), {*self.lowered.inputs[: job.streamed], *self.lowered.outputs})
-        self.lifetimes = lifetimes(self.module.steps)
+        spans, self.workspace = lifetimes(self.module.steps), cublas.WORKSPACE * self.module.calls_cublas
+        self.plan = lru_cache(64)(lambda sizes: (*pack(spans, dict(sizes), self.workspace), job.result_specs(sizes)))
         self._compiled = cache(self._compile)
         self.code(dict(sizes))
 
     def _compile(self, index_type: str) -> Any:
         text = self.module.text(index_type)
         debug(3, lambda: text)
-        # No contraction into FMAs: an expression repeated in two kernels must give the same bits.
-        code = self.cupy.RawModule(code=text, options=("--std=c++17", "--fmad=false"))
+        code = self.cupy.RawModule(code=text, options=OPTIONS)
         code.compile()
         return code
 
@@ -45,44 +53,103 @@ class Executable:
 
 
 class Frame:
+    """The memory and the recordings of one call at a time, on CuPy's current GPU."""
+
     def __init__(self, executable: Executable) -> None:
         self.executable, self.cupy = executable, executable.cupy
+        self._move_in()
+
+    def _move_in(self) -> None:
+        executable = self.executable
+        self.constants = {buffer: self.cupy.asarray(array) for buffer, array in executable.constants.items()}
         self.words = self.cupy.zeros(len(executable.module.slots) + STEP + 2, "int64")
         self.arena = self.cupy.empty(0, "uint8")
-        self.recorded = lru_cache(16)(partial(_record, executable, self.words))
+        self.recordings: dict[Sizes, tuple[list[Any], Array]] = {}
 
     def __call__(
         self, arguments: list[Array], state: Sequence[Array], sizes: Sizes, steps: int, commit: bool
     ) -> tuple[int, list[Array]]:
-        executable, cupy = self.executable, self.cupy
-        graph, offsets, end, specs = self.recorded(sizes)
-        if len(self.arena) < end:
-            self.arena = cupy.empty(end, "uint8")
-        outputs = [cupy.empty((steps, *shape), dtype) for shape, dtype in specs]
-        arrays = zip(
-            executable.lowered.inputs + executable.lowered.outputs, [*arguments, *state, *outputs], strict=True
-        )
-        words = offsets + self.arena.data.ptr
+        lowered, slots = self.executable.lowered, self.executable.module.slots
+        self._follow_current_gpu(state)
+        outputs = self._allocate(sizes, steps)
+        if sizes not in self.recordings:
+            if len(self.recordings) == KEPT_RECORDINGS:
+                del self.recordings[next(iter(self.recordings))]
+            self.recordings[sizes] = self._record(sizes)
+        parts, words = self.recordings[sizes]
+        arrays = zip(lowered.inputs + lowered.outputs, [*arguments, *state, *outputs], strict=True)
         words[: STEP + 1] = 0, commit, 0
-        for buffer, array in (*arrays, *executable.constants.items()):
-            words[executable.module.slots.get(buffer, -1)] = array.data.ptr  # the last word takes the unused
+        for buffer, array in (*arrays, *self.constants.items()):
+            words[slots.get(buffer, -1)] = array.data.ptr  # the last word takes the unused
         self.words.set(words)
         for _ in range(steps):
-            graph.launch()
+            self._replay(parts)
         return int(self.words[STEP]), outputs
 
+    def _follow_current_gpu(self, state: Sequence[Array]) -> None:
+        gpu = self.cupy.cuda.runtime.getDevice()
+        if others := {array.data.device_id for array in state if array.size} - {gpu}:
+            raise RuntimeError(
+                f"A compiled step was called on GPU {gpu}, but its weights are on GPU {min(others)}.\n"
+                "Make and use a model with the same CuPy device current. Each thread has its own."
+            )
+        if self.words.data.device_id != gpu:
+            self._move_in()
 
-def _record(executable: Executable, words: Array, sizes: Sizes) -> tuple[Any, Array, int, list[Any]]:
-    """The CUDA graph of one step, each word's offset in the arena, the arena's size, and the results' specs."""
-    values = dict(sizes)
-    code, stream = executable.code(values), executable.cupy.cuda.Stream(non_blocking=True)
-    launches = [(code.get_function(name), blocks, given) for name, blocks, given in executable.module.launches(values)]
-    with stream:
-        stream.begin_capture()
-        for function, blocks, arguments in launches:
-            function((blocks,), (THREADS,), (words, *map(np.int64, arguments)))
-        graph = stream.end_capture()
-    placed, end = pack(executable.lifetimes, values)
-    offsets = np.zeros(len(words), "int64")
-    offsets[[executable.module.slots[buffer] for buffer in placed]] = list(placed.values())
-    return graph, offsets, end, executable.job.result_specs(sizes)
+    def _allocate(self, sizes: Sizes, steps: int) -> list[Array]:
+        """Makes room for scratch and gives room for the results, before anything runs."""
+        _, end, specs = self.executable.plan(sizes)
+        try:
+            if len(self.arena) < end:
+                self.recordings.clear()  # they hold the old addresses
+                self.arena = self.cupy.empty(0, "uint8")  # so that its memory can be used again
+                self.arena = self.cupy.empty(end, "uint8")
+            return [self.cupy.empty((steps, *shape), dtype) for shape, dtype in specs]
+        except MemoryError as error:
+            need = end + steps * sum(resolve(x.bytes, dict(sizes)) for x in self.executable.lowered.outputs)
+            raise OverBudgetError(
+                f"A compiled step needs {need:,} bytes on the GPU beside its weights and data, but only "
+                f"{free_gpu_bytes() + len(self.arena):,} are free. The step was not taken.\nUse a smaller batch."
+            ) from error
+
+    def _record(self, sizes: Sizes) -> tuple[list[Any], Array]:
+        """The parts of one step, and the frame's words with the addresses of scratch filled in."""
+        module, offsets = self.executable.module, self.executable.plan(sizes)[0]
+        words = np.zeros(len(self.words), "int64")
+        words[[module.slots[buffer] for buffer in offsets]] = [self.arena.data.ptr + at for at in offsets.values()]
+        return self._parts(module.launches(dict(sizes)), self.executable.code(dict(sizes)), offsets), words
+
+    def _parts(self, launches: Iterable[Any], code: Any, offsets: dict[Buffer, int]) -> list[Any]:
+        """CUDA graphs and, for each loop that the host must end, its parts and its flag."""
+        return [
+            (self._parts(loop.body, code, offsets), self.arena[offsets[loop.flag]])
+            if loop
+            else self._capture(list(run), code, offsets)
+            for loop, run in groupby(launches, lambda x: x if isinstance(x, Rounds) else None)
+        ]
+
+    def _replay(self, parts: list[Any]) -> None:
+        for part in parts:
+            if isinstance(part, tuple):
+                self._replay(part[0])
+                while part[1] and not self.words[FAILED]:
+                    self._replay(part[0])
+            else:
+                part.launch()
+
+    def _capture(self, launches: list[Launch | Call], code: Any, offsets: dict[Buffer, int]) -> Any:
+        stream, arena, handle = self.cupy.cuda.Stream(non_blocking=True), self.arena.data.ptr, 0
+        functions = {name: code.get_function(name) for name in {x.name for x in launches if isinstance(x, Launch)}}
+        with cublas.recording, stream:
+            if self.executable.workspace:
+                handle = cublas.handle_for(self.cupy.cuda.runtime.getDevice(), stream.ptr, arena)
+            stream.begin_capture()
+            try:
+                for x in launches:
+                    if isinstance(x, Launch):
+                        functions[x.name]((x.blocks,), (THREADS,), (self.words, *map(np.int64, x.arguments)))
+                    else:
+                        x.gemm.call(handle, x.sizes, arena, offsets)
+            finally:
+                graph = stream.end_capture()
+        return graph

@@ -13,6 +13,17 @@ typedef signed char int8; typedef short int16; typedef int int32; typedef long l
 typedef unsigned char uint8; typedef unsigned short uint16; typedef unsigned uint32; typedef unsigned long long uint64;
 typedef float float32; typedef double float64;
 __device__ inline Index quotient(Index a, Index b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> __device__ void add_at(T* to, T value) {
+    if constexpr (sizeof(T) >= 4) atomicAdd(to, value);
+    else {  // narrow integers have no atomic addition, so the word around them is swapped
+        uint32* word = (uint32*)((uint64)to & ~3ULL);
+        const uint32 shift = (uint64)to % 4 * 8, mask = ((1u << 8 * sizeof(T)) - 1) << shift;
+        for (uint32 old = 0, seen;; old = seen)
+            if ((seen = atomicCAS(word, old, (old & ~mask) | ((old + ((uint32)value << shift)) & mask))) == old) break;
+    }
+}
+__device__ inline void add_at(int64* to, int64 value) { atomicAdd((uint64*)to, (uint64)value); }
+__device__ inline void add_at(bool* to, bool value) { if (value) *to = true; }
 """
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
@@ -87,7 +98,7 @@ class Expressions:
         if kernel.scatters:  # it adds to what is there, and points may collide
             ((target, added),) = kernel.stores.items()
             lines, names = self.define([*target.args, added.args[1]])
-            return f"{lines}\natomicAdd(&{self.element(target, [names[target.args[0]]])}, {names[added.args[1]]});"
+            return f"{lines}\nadd_at(&{self.element(target, [names[target.args[0]]])}, {names[added.args[1]]});"
         lines, names = self.define(kernel.results, {reduced(kernel.body.dtype): total} if kernel.body else {})
         stores = [f"{self.element(target, [])} = {names[value]};" for target, value in kernel.stores.items()]
         return "\n".join([lines, *stores, *(f"if (!{names[ok]}) frame[FAILED] = 1;" for ok in kernel.checks)])

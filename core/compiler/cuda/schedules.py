@@ -35,7 +35,7 @@ def schedule(kernel: Kernel, code: Expressions, sizes: Mapping[str, int], alone:
     return _reduction(kernel.with_precise_sum(sizes), code, sizes, THREADS * (1 if alone else 4 * ENOUGH_BLOCKS))
 
 
-def _is_contiguous_along(x: Scalar, axes: Axes) -> bool:
+def is_contiguous_along(x: Scalar, axes: Axes) -> bool:
     return any(stride(x, axis) == 1 for axis in axes)
 
 
@@ -48,7 +48,7 @@ def _reduction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int], thre
         lanes *= 2
     group = THREADS // lanes
     # Neighbouring threads read neighbouring elements.
-    along = any(_is_contiguous_along(x, kernel.reduced) for x in loads([kernel.body]))
+    along = any(is_contiguous_along(x, kernel.reduced) for x in loads([kernel.body]))
     lane, own, apart = (f"t % {lanes}", f"t / {lanes}", 1) if along else (f"t / {group}", f"t % {group}", group)
     left, right = Scalar("left", (), dtype), Scalar("right", (), dtype)
     combined = code.value(kernel.combine.scalar(left, right), {left: "a", right: "b"})
@@ -73,14 +73,21 @@ def _reduction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int], thre
     return Schedule(body, _ceiling(points, group))
 
 
-def _contraction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) -> Schedule | None:
-    """A square tile of the result for each block, from slabs of both factors in shared memory."""
+def as_matrices(kernel: Kernel) -> tuple[Scalar, Scalar, Axes, Axes, Axes] | None:
+    """A contraction's two factors, then the axes that both follow, those of the first and those of the second."""
     if not kernel.factors or not kernel.axes:
         return None
     a, b = sorted(kernel.factors, key=lambda x: stride(x, list(kernel.axes)[-1]) != 0)
     rows = {axis: size for axis, size in kernel.axes.items() if stride(b, axis) == 0}
     columns = {axis: size for axis, size in kernel.axes.items() if stride(a, axis) == 0 and axis not in rows}
-    batch = {axis: size for axis, size in kernel.axes.items() if axis not in rows | columns}
+    return a, b, {axis: size for axis, size in kernel.axes.items() if axis not in rows | columns}, rows, columns
+
+
+def _contraction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) -> Schedule | None:
+    """A square tile of the result for each block, from slabs of both factors in shared memory."""
+    if not (found := as_matrices(kernel)):
+        return None
+    a, b, batch, rows, columns = found
     m, n, k, count = (product(axes.values()) for axes in (rows, columns, kernel.reduced, batch))
 
     def blocks(side: int) -> Size:
@@ -96,9 +103,7 @@ def _contraction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) ->
     def fetch(name: str, x: Scalar, axes: Axes, first: str) -> tuple[str, str]:
         """Code that loads the thread's share of a slab into registers, and code that moves it to shared memory."""
         line, depth = (
-            (f"e / {slab}", f"e % {slab}")
-            if _is_contiguous_along(x, kernel.reduced)
-            else (f"e % {side}", f"e / {side}")
+            (f"e / {slab}", f"e % {slab}") if is_contiguous_along(x, kernel.reduced) else (f"e % {side}", f"e / {side}")
         )
         loop = f"for (int i = 0, e = threadIdx.x; i < {share}; i++, e += {THREADS})"
         load = f"""{loop} {{
