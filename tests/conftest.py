@@ -1,16 +1,18 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 
 import lamella
 from lamella.core.compiler import build
+from tests.core import stand_in
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=["cpu", "gpu"], default="cpu", help="where the tests compute")
+    parser.addoption("--device", choices=["cpu", "gpu", "emulated"], default="cpu", help="where the tests compute")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,9 +23,10 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded_on_device(request):
     device = request.config.getoption("--device")
-    if device == "gpu" and request.node.get_closest_marker("cpu"):
+    if device != "cpu" and request.node.get_closest_marker("cpu"):
         pytest.skip("about the CPU compiler")
-    with lamella.device(device):
+    emulated = device == "emulated"
+    with stand_in.installed() if emulated else nullcontext(), lamella.device("gpu" if emulated else device):
         lamella.utils.set_random_seed(0)
         lamella.utils.clear_session()
         yield

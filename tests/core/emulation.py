@@ -1,81 +1,107 @@
-"""Runs the generated CUDA code on the host, with a coroutine for each thread. It needs g++ on Linux."""
+"""Runs CUDA C on the host, with a coroutine for each thread. It needs g++ on Linux."""
 
 import ctypes
+import re
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
-import numpy as np
-
-from lamella.core.compiler.cuda.module import STEP, Module
 from lamella.core.compiler.cuda.schedules import THREADS
-from lamella.core.compiler.lowering import lower
-from lamella.core.compiler.memory import lifetimes, pack
+
+MOST_WORDS = 512
+"""CUDA allows 4 KB of arguments."""
 
 RUNTIME = f"""
-#include <math.h>
-#include <string.h>
+#include <setjmp.h>
 #include <ucontext.h>
-#define __global__
-#define __device__
-#define __shared__ static
-#define __launch_bounds__(threads)
-struct {{ int x; }} threadIdx, blockIdx;
-static ucontext_t scheduler, threads[{THREADS}];
-static char stacks[{THREADS}][1 << 16];
-static int running;
-static void (*kernel)(long long*, ...);
-static long long *frame_words, *given;
-static void __syncthreads() {{ swapcontext(&threads[threadIdx.x], &scheduler); }}
-template <class T> void atomicAdd(T* to, T value) {{ *to += value; }}
-static double __longlong_as_double(unsigned long long bits) {{ double x; memcpy(&x, &bits, 8); return x; }}
-static void enter() {{ kernel(frame_words, {", ".join(f"given[{n}]" for n in range(127))}); running--; }}
+int threadIdx, blockIdx;
+static jmp_buf scheduler, threads[{THREADS}];
+static char stacks[{THREADS}][1 << 17];
+static void (*kernel)(long long*), *waiting_at[{THREADS}];
+static long long* arguments;
+static bool started;
+static void wait_at(void* place) {{
+    waiting_at[threadIdx] = place;
+    if (!_setjmp(threads[threadIdx])) _longjmp(scheduler, 1);
+}}
+void __syncthreads() {{ wait_at(__builtin_return_address(0)); }}
+static void serve() {{ for (;;) {{ wait_at(0); kernel(arguments); }} }}
+static void resume() {{ if (!_setjmp(scheduler)) _longjmp(threads[threadIdx], 1); }}
+static void start() {{
+    ucontext_t thread;
+    getcontext(&thread);
+    thread.uc_stack = {{stacks[threadIdx], 0, sizeof stacks[0]}};
+    makecontext(&thread, serve, 0);
+    if (!_setjmp(scheduler)) setcontext(&thread);
+}}
 // Blocks and threads go last to first: code that relies on their order then fails.
-extern "C" void launch(void (*function)(long long*, ...), int blocks, int waits, long long* words, long long* values) {{
-    kernel = function, frame_words = words, given = values;
-    for (blockIdx.x = blocks - 1; blockIdx.x >= 0; blockIdx.x--) {{
-        running = {THREADS};
-        for (threadIdx.x = {THREADS} - 1; threadIdx.x >= 0; threadIdx.x--) {{
-            if (!waits) {{ enter(); continue; }}
-            ucontext_t* thread = &threads[threadIdx.x];
-            getcontext(thread);
-            thread->uc_stack = {{stacks[threadIdx.x], 0, sizeof stacks[0]}}, thread->uc_link = &scheduler;
-            makecontext(thread, enter, 0);
-        }}
-        while (running)
-            for (threadIdx.x = {THREADS} - 1; threadIdx.x >= 0; threadIdx.x--)
-                swapcontext(&scheduler, &threads[threadIdx.x]);
-    }}
+#define EACH_THREAD for (threadIdx = {THREADS} - 1; threadIdx >= 0; threadIdx--)
+extern "C" int launch(void (*function)(long long*), int blocks, long long* values) {{
+    if (!started) EACH_THREAD start();
+    started = true, kernel = function, arguments = values;
+    for (blockIdx = blocks - 1; blockIdx >= 0; blockIdx--) do {{
+        EACH_THREAD resume();
+        EACH_THREAD if (waiting_at[threadIdx] != waiting_at[0]) return started = false;
+    }} while (waiting_at[0]);
+    return true;
 }}
 """
 
+FUNCTIONS = "fabs floor rint sqrt exp expm1 log log1p tanh erf sin cos pow fma".split()
+HEADER = """
+#define __device__
+#define __shared__ static
+#define __launch_bounds__(threads)
+extern "C" struct Position { int x; } threadIdx, blockIdx;
+void __syncthreads();
+inline double __longlong_as_double(unsigned long long bits) { return __builtin_bit_cast(double, bits); }
+#define atomicCAS __sync_val_compare_and_swap
+"""
+HEADER += "".join(
+    f"inline void atomicAdd({type}* to, {type} value) {{ *to += value; }}\n"
+    for type in ("int", "unsigned", "unsigned long long", "float", "double")
+)
+HEADER += "".join(
+    f"template <class... T> {type} {name}({type} x, T... rest) {{ return __builtin_{name}{suffix}(x, rest...); }}\n"
+    for name in FUNCTIONS
+    for type, suffix in [("float", "f"), ("double", "")]
+)
 
-class Emulated:
-    """Stands in for the CPU's executable."""
 
-    def __init__(self, job, sizes, target):
-        self.job, (self.lowered, self.constants) = job, lower(job.graph, job.updated)
-        self.module = Module(self.lowered, dict(sizes), {*self.lowered.inputs[: job.streamed], *self.lowered.outputs})
-        self.waiting = {name for text, name in self.module._names.items() if "__syncthreads" in text}
-        with tempfile.TemporaryDirectory() as folder:
-            command = ["g++", "-std=c++17", "-w", "-shared", "-fPIC", "-x", "c++", "-", "-o", Path(folder, "code.so")]
-            subprocess.run(command, input=RUNTIME + self.module.text("int"), text=True, check=True)
-            self.code = ctypes.CDLL(str(command[-1]))
+def _library(text, mode=ctypes.RTLD_LOCAL):
+    """Calls keep the GIL, so one launch runs at a time."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "code.so")
+        options = "-std=c++17 -w -shared -fPIC -pipe -U_FORTIFY_SOURCE -fcf-protection=none -nodefaultlibs".split()
+        subprocess.run(["g++", *options, "-x", "c++", "-", "-o", path, "-lm", "-lc"], input=text, text=True, check=True)
+        return ctypes.PyDLL(str(path), mode)
 
-    def frame(self):
-        return self.run
 
-    def run(self, arguments, state, sizes, steps, commit):
-        offsets, end = pack(lifetimes(self.module.steps), dict(sizes))
-        arena, words = np.full(end, 255, "uint8"), np.zeros(len(self.module.slots) + STEP + 2, "int64")
-        outputs = [np.empty((steps, *shape), dtype) for shape, dtype in self.job.result_specs(sizes)]
-        arrays = dict(zip(self.lowered.inputs + self.lowered.outputs, [*arguments, *state, *outputs], strict=True))
-        for buffer, array in (arrays | self.constants | {x: arena[at:] for x, at in offsets.items()}).items():
-            words[self.module.slots.get(buffer, -1)] = array.ctypes.data
-        words[STEP - 1] = commit
-        for name, blocks, given in steps * list(self.module.launches(dict(sizes))):
-            values = (ctypes.c_longlong * 127)(*given)
-            self.code.launch(
-                self.code[name], blocks, name in self.waiting, words.ctypes.data_as(ctypes.c_void_p), values
-            )
-        return int(words[STEP]), outputs
+@cache
+def _runtime():
+    return _library(RUNTIME, ctypes.RTLD_GLOBAL)
+
+
+@cache
+def kernels_of(text):
+    """For each kernel's name, a function of the number of blocks and the arguments, as integers."""
+    runtime, found = _runtime(), re.findall(r'extern "C" __global__ .*?(\w+)\((int64\* frame[^)]*)\)', text)
+    counts = {name: parameters.count(",") + 1 for name, parameters in found}
+    assert max(counts.values()) <= MOST_WORDS
+    entries = [
+        f'extern "C" void enter_{name}(int64* a) {{ {name}((int64*){", ".join(f"a[{n}]" for n in range(count))}); }}'
+        for name, count in counts.items()
+    ]
+    code = _library("\n".join([HEADER, text.replace('extern "C" __global__', "static"), *entries]))
+
+    def launcher(name):
+        def launch(blocks, values):
+            assert len(values) == counts[name]
+            in_step = runtime.launch(entry, blocks, (ctypes.c_longlong * len(values))(*values))
+            assert in_step, f"The threads of {name} came to different barriers."
+
+        entry = code[f"enter_{name}"]
+        return launch
+
+    return {name: launcher(name) for name in counts}
