@@ -102,7 +102,10 @@ def as_tensor(x: TensorLike, dtype: Any = None) -> Tensor:
 
 
 def _holds_tensors(x: Any) -> bool:
-    return any(map(_holds_tensors, x)) if isinstance(x, list | tuple) else isinstance(x, Operand | Dim)
+    """Or arrays on a GPU, which NumPy cannot join either."""
+    if isinstance(x, list | tuple):
+        return any(map(_holds_tensors, x))
+    return isinstance(x, Operand | Dim) or hasattr(x, "__cuda_array_interface__")
 
 
 def promoted(*operands: TensorLike) -> list[Tensor]:

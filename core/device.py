@@ -56,7 +56,8 @@ def is_array(value: object) -> bool:
 
 
 def to_host(array: Array) -> Array:
-    return array if isinstance(array, np.ndarray) else array.get()
+    """A GPU's array as one of NumPy, and anything else as it is."""
+    return array if isinstance(array, np.ndarray) or not is_array(array) else array.get()
 
 
 def to_device(array: Array) -> Array:

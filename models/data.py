@@ -229,7 +229,7 @@ def _arrays(who: str, name: str, value: Any, lazily: bool) -> Any:
             f"{who} got a {type(value).__name__} as {name}, but expected an array, or a list or dict of them."
         )
     try:
-        array = as_array(value.numpy() if isinstance(value, Concrete) else value)
+        array = as_array(as_tensor(value).array if isinstance(value, Concrete) else value)
     except ValueError as error:
         raise DTypeError(f"{who} cannot use {name}: {error}") from error
     if not array.ndim:

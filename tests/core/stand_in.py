@@ -189,11 +189,6 @@ def _add_at(array, key, values):
     np.add.at(_inner(array), _key(key), _inner(values).astype(array.dtype))
 
 
-def _launch(work):
-    """Kernels and cuBLAS run only from a graph."""
-    local.recording.append(work)
-
-
 class RawModule:
     def __init__(self, *, code, options):
         self.code = code
@@ -208,7 +203,7 @@ class RawModule:
         def launch(grid, block, args):
             assert block == (THREADS,) and 0 < grid[0] < 2**31 and all(type(x) is np.int64 for x in args[1:])
             assert args[0].data.device_id == machine.current
-            _launch(partial(kernel, grid[0], [args[0].data.ptr, *map(int, args[1:])]))
+            local.recording.append(partial(kernel, grid[0], [args[0].data.ptr, *map(int, args[1:])]))
 
         return launch
 
@@ -219,6 +214,7 @@ class Stream:
 
     def __enter__(self):
         local.stream = self.ptr
+        return self
 
     def __exit__(self, *error):
         local.stream = 0
@@ -272,10 +268,13 @@ def _gemm(
         matrices(c, m, n, ldc, stride_c)[...] = product
 
     workspace = _handle.workspace
-    assert workspace and _handle.stream == local.stream
+    assert workspace
     assert at(alpha) == 1 and at(beta) == 0
+    if getattr(local, "recording", None) is None:
+        return multiply()
+    assert _handle.stream == local.stream
     machine.products.append((count, n, m, k))
-    _launch(multiply)
+    local.recording.append(multiply)
 
 
 def _module(name, **names):
@@ -297,7 +296,7 @@ cupy = _module(
     add=add,
     from_dlpack=lambda x: ndarray(np.from_dlpack(x)),
     get_default_memory_pool=lambda: pool,
-    cuda=SimpleNamespace(runtime=runtime, Stream=Stream),
+    cuda=SimpleNamespace(runtime=runtime, Stream=Stream, get_current_stream=lambda: SimpleNamespace(ptr=0)),
     lib=SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_lifted(as_strided))),
     linalg=SimpleNamespace(eigh=_lifted(np.linalg.eigh)),
 )

@@ -332,6 +332,16 @@ def test_device_arrays_go_in_without_a_copy(gpu, monkeypatch):
     assert ops.is_tensor(on_gpu(lambda: x * ops.ones(6)))
 
 
+def test_device_arrays_can_be_listed_and_adapted_to(gpu):
+    def results(x, y):
+        scale, lookup = layers.Normalization(), layers.IntegerLookup()
+        scale.adapt(x)
+        lookup.adapt([y, y])
+        return ops.array([x, x]), scale(x), lookup(y), layers.Hashing(5)(y)
+
+    assert_close(on_gpu(results, *map(stand_in.asarray, labelled())), results(*labelled()))
+
+
 def test_a_failed_check_stops_updates_with_no_wait_at_each_step(gpu):
     total, table = lamella.Variable(0.0), ops.array([1.0, 2.0, np.inf])
     add = lamella.core.compiler.function.Function(lambda i: total.assign_add(ops.sum(ops.take(table, i))).value, 1)

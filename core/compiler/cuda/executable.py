@@ -29,8 +29,8 @@ class Executable:
         self.job, self.cupy = job, array_module("gpu")
         self.lowered, self.constants = lower(job.graph, job.updated)
         self.module = Module(self.lowered, dict(sizes), {*self.lowered.inputs[: job.streamed], *self.lowered.outputs})
-        spans, self.workspace = lifetimes(self.module.steps), cublas.WORKSPACE * self.module.calls_cublas
-        self.plan = lru_cache(64)(lambda sizes: (*pack(spans, dict(sizes), self.workspace), job.result_specs(sizes)))
+        spans, workspace = lifetimes(self.module.steps), cublas.WORKSPACE * self.module.calls_cublas
+        self.plan = lru_cache(64)(lambda sizes: (*pack(spans, dict(sizes), workspace), job.result_specs(sizes)))
         self._compiled = cache(self._compile)
         self.code(dict(sizes))
 
@@ -138,11 +138,13 @@ class Frame:
                 part.launch()
 
     def _capture(self, launches: list[Launch | Call], code: Any, offsets: dict[Buffer, int]) -> Any:
-        stream, arena, handle = self.cupy.cuda.Stream(non_blocking=True), self.arena.data.ptr, 0
+        cuda, arena, gpu = self.cupy.cuda, self.arena.data.ptr, self.arena.data.device_id
         functions = {name: code.get_function(name) for name in {x.name for x in launches if isinstance(x, Launch)}}
-        with cublas.recording, stream:
-            if self.executable.workspace:
-                handle = cublas.handle_for(self.cupy.cuda.runtime.getDevice(), stream.ptr, arena)
+        products, current = {x.gemm: x for x in launches if isinstance(x, Call)}, cuda.get_current_stream()
+        with cublas.recording, cuda.Stream(non_blocking=True) as stream:
+            for call in products.values():  # on first use cuBLAS sets things up, which a recording may not allow
+                call.gemm.call(cublas.handle_for(gpu, current.ptr, arena), call.sizes, arena, offsets)
+            handle = cublas.handle_for(gpu, stream.ptr, arena) if products else 0
             stream.begin_capture()
             try:
                 for x in launches:
