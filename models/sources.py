@@ -97,7 +97,8 @@ class Rows(Source):
         super().__init__(who, size, limit)
         leaves = tree.flatten(data)
         self.stored, self.sparse = any(map(is_stored, leaves)), data.is_sparse
-        self.streamed = current.device != "cpu" and not (self.stored or self.sparse) and any(map(is_plain, leaves))
+        left_on_host = current.device != "cpu" and any(isinstance(x, np.ndarray) for x in leaves)
+        self.streamed = left_on_host and not (self.stored or self.sparse)
         self.data = data if self.stored or span is None else data.take(slice(span.start, span.stop))
         self.first, self.rows = (span.start, len(span)) if span else (0, len(leaves[0]))
         self.size = min(int(size or (math.ceil(self.rows / limit) if limit else BATCH_SIZE)), self.rows)
