@@ -158,7 +158,7 @@ def predict(model: Trainer, function: Function, source: Source, callbacks: Callb
     function.recheck(thoroughly=False)
 
     def step(count: int, block: Block) -> Logs:
-        parts.append(function.steps(count, block.taken().x))
+        parts.append(tree.map_structure(to_host, function.steps(count, block.taken().x)))
         return {"outputs": parts[-1]}
 
     run("predict", source, step, callbacks, progress, model)

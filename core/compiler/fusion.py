@@ -7,7 +7,6 @@ from lamella.core import primitives as p
 from lamella.core.dims import product
 from lamella.core.graph.graph import Graph, is_constant
 from lamella.core.graph.scan import Scan
-from lamella.core.state import current
 from lamella.core.tensor import Tensor
 
 MAX_DEPTH = 48
@@ -24,8 +23,8 @@ def is_native(node: Tensor) -> bool:
     match node.op:
         case p.Elementwise(native=dtypes):
             return node.inputs[-1].dtype in dtypes
-        case Scan(body=body, guard=guard):  # a recorded CUDA graph cannot skip steps
-            return all(map(is_native, body.operations)) and (guard is None or current.device == "cpu")
+        case Scan(body=body):
+            return all(map(is_native, body.operations))
     return not isinstance(node.op, p.Argsort | p.CumulativeSum | p.Positions | p.Eigenvectors | p.AllReduce)
 
 

@@ -94,9 +94,10 @@ class ScatterAdd(Op):
         return Spec(self.shape, updates.dtype)
 
     def evaluate(self, xp: ArrayModule, updates: Array, indices: Array) -> Array:
-        result = xp.zeros(self.shape, updates.dtype)
+        narrow = updates.dtype.kind in "biu" and updates.itemsize < 4  # CuPy adds none of those atomically
+        result = xp.zeros(self.shape, "int32" if narrow else updates.dtype)
         xp.add.at(result, _along(xp, result.shape, indices, self.axis), updates)
-        return result
+        return result.astype(updates.dtype, copy=False)
 
     def gradient(self, dy: Tensor, y: Tensor, updates: Tensor, indices: Tensor) -> Grads:
         return Gather(self.axis)(dy, indices), None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lamella.core.device import to_host
 from lamella.core.errors import NonFiniteInputError, require
 
 
@@ -26,13 +27,13 @@ def batches(who: object, data: Any, steps: int | None = None) -> Iterator[Any]:
     require(not isinstance(data, dict), f"adapt of {who}", "data", "a dict", "one feature: an array, or batches of it")
     if is_whole(data):
         require(steps is None, f"adapt of {who}", "steps", steps, "None with an array; slice it instead")
-        yield data
+        yield to_host(data)
         return
     for batch in itertools.islice(data, steps):
         if isinstance(batch, tuple | list) and batch and not all(isinstance(x, str | bytes) for x in batch):
             batch = batch[0] if isinstance(batch, tuple) or _is_array(batch[0]) else batch
         require(not isinstance(batch, dict), f"adapt of {who}", "data", "batches of dicts", "batches of one feature")
-        yield batch
+        yield to_host(batch)
 
 
 def finite(who: object, batch: Any, dtype: str) -> Any:

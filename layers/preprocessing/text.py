@@ -9,6 +9,7 @@ import numpy as np
 
 from lamella.core import tree
 from lamella.core.convert import as_tensor
+from lamella.core.device import to_host
 from lamella.core.errors import DTypeError, ShapeError, require
 from lamella.core.extras import optional
 from lamella.core.graph.symbolic import KerasTensor
@@ -55,7 +56,7 @@ class OnHost(Encoding):
 
     def _array(self, data: Any) -> Any:
         try:
-            return np.asarray(data, object) if isinstance(data, list | tuple) else np.asarray(data)
+            return np.asarray(data, object) if isinstance(data, list | tuple) else np.asarray(to_host(data))
         except NotImplementedError:  # a placeholder of `tf.data`'s `map`
             raise self._in_graph() from None
 

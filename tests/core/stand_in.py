@@ -171,7 +171,7 @@ def asarray(x):
         return x if x.data.device_id == machine.current else x.copy()
     _not_recording()
     values = np.array(x)
-    if values.dtype.kind not in "biufc":
+    if values.dtype.kind not in "biufc" and values.dtype.name != "bfloat16":
         raise ValueError(f"Unsupported dtype {values.dtype}")
     return _outer(values)
 
