@@ -28,6 +28,7 @@ _left_out.install()
 
 
 def version() -> str:
+    """lamella's own version, not that of Keras."""
     return __version__
 
 

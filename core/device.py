@@ -48,6 +48,7 @@ def device(name: str) -> AbstractContextManager[None]:
 
 
 def backend() -> str:
+    """Always "lamella", where Keras names the framework under it."""
     return "lamella"
 
 

@@ -180,9 +180,11 @@ class Steps(Layer):
         return self.compute_metrics(*results)
 
     def test_step(self, data: Any) -> dict[str, Any]:
+        """Updates the metrics from one batch, and gives the logs."""
         return self.compute_metrics(*self._forward(data, training=False)[1])
 
     def predict_step(self, data: Any) -> Any:
+        """The outputs for one batch."""
         return self(unpack_x_y_sample_weight(data)[0], training=False)
 
     # The steps as compiled functions

@@ -185,11 +185,13 @@ class Trainer(Steps):
         return self._listed(loop.one_step("train_on_batch", self._function("train_once"), data), return_dict)
 
     def test_on_batch(self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False) -> Any:
+        """Like `evaluate`, for one batch."""
         self._compiled("test_on_batch")
         data = Data.of("test_on_batch", x, y, sample_weight)
         return self._listed(loop.one_step("test_on_batch", self._function("test_once"), data), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
+        """Like `predict`, for one batch."""
         x = x if is_plain(x) else Data.of("predict_on_batch", x).x
         structure, stacks = self._function("predict").flat_steps(1, (x,))
         return structure.unflatten([to_host(stack)[0, ...] for stack in stacks])

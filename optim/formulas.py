@@ -60,19 +60,23 @@ def _error(who: str, y_true: TensorLike, y_pred: TensorLike) -> Any:
 
 
 def mean_squared_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """`mean((y_pred - y_true) ** 2)`."""
     return ops.mean(ops.square(_error("mean_squared_error", y_true, y_pred)), -1)
 
 
 def mean_absolute_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """`mean(abs(y_pred - y_true))`."""
     return ops.mean(abs(_error("mean_absolute_error", y_true, y_pred)), -1)
 
 
 def mean_absolute_percentage_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """`100 * mean(abs((y_pred - y_true) / y_true))`."""
     y_true, y_pred = paired("mean_absolute_percentage_error", y_true, y_pred)
     return ops.multiply(100.0, ops.mean(abs((y_true - y_pred) / ops.maximum(abs(y_true), epsilon())), -1))
 
 
 def mean_squared_logarithmic_error(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """`mean((log1p(y_pred) - log1p(y_true)) ** 2)`."""
     true, pred = (
         ops.log1p(ops.maximum(y, epsilon())) for y in paired("mean_squared_logarithmic_error", y_true, y_pred)
     )
@@ -86,16 +90,19 @@ def huber(y_true: TensorLike, y_pred: TensorLike, delta: float = 1.0) -> Tensor:
 
 
 def log_cosh(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """`mean(log(cosh(y_pred - y_true)))`."""
     error = _error("log_cosh", y_true, y_pred)
     return ops.mean(error + ops.softplus(-2 * error) - math.log(2), -1)
 
 
 def poisson(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """`mean(y_pred - y_true * log(y_pred))`."""
     y_true, y_pred = paired("poisson", y_true, y_pred)
     return ops.mean(y_pred - y_true * ops.log(y_pred + epsilon()), -1)
 
 
 def kl_divergence(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """`sum(y_true * log(y_true / y_pred))`."""
     true, pred = (ops.clip(y, epsilon(), 1) for y in paired("kl_divergence", y_true, y_pred))
     return ops.sum(true * ops.log(true / pred), -1)
 
@@ -206,6 +213,7 @@ def hinge(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
 
 
 def squared_hinge(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
+    """Like `hinge`, with each term squared."""
     return ops.mean(ops.square(_shortfall("squared_hinge", y_true, y_pred)), -1)
 
 

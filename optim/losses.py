@@ -161,41 +161,52 @@ class _Formula(Loss):
 
 
 @registry.add
-class MeanSquaredError(_Formula): ...
+class MeanSquaredError(_Formula):
+    """`mean((y_pred - y_true) ** 2)` for each sample."""
 
 
 @registry.add
-class MeanAbsoluteError(_Formula): ...
+class MeanAbsoluteError(_Formula):
+    """`mean(|y_pred - y_true|)` for each sample."""
 
 
 @registry.add
-class MeanAbsolutePercentageError(_Formula): ...
+class MeanAbsolutePercentageError(_Formula):
+    """`100 * mean(|y_pred - y_true| / |y_true|)` for each sample."""
 
 
 @registry.add
-class MeanSquaredLogarithmicError(_Formula): ...
+class MeanSquaredLogarithmicError(_Formula):
+    """`mean((log1p(y_pred) - log1p(y_true)) ** 2)` for each sample."""
 
 
 @registry.add
-class LogCosh(_Formula): ...
+class LogCosh(_Formula):
+    """`mean(log(cosh(y_pred - y_true)))` for each sample."""
 
 
 @registry.add
-class Poisson(_Formula): ...
+class Poisson(_Formula):
+    """`mean(y_pred - y_true * log(y_pred))` for each sample."""
 
 
 @registry.add
-class KLDivergence(_Formula): ...
+class KLDivergence(_Formula):
+    """`sum(y_true * log(y_true / y_pred))` for each sample."""
 
 
 @registry.add
 class Huber(_Formula):
+    """Half the squared error up to `delta`, and linear beyond."""
+
     delta: float = 1.0
     name: Any = "huber_loss"
 
 
 @registry.add
 class CategoricalCrossentropy(_Formula):
+    """`-sum(y_true * log(y_pred))`, for one-hot or soft targets."""
+
     from_logits: bool = False
     label_smoothing: float = 0.0
     axis: int = -1
@@ -203,6 +214,8 @@ class CategoricalCrossentropy(_Formula):
 
 @registry.add
 class BinaryCrossentropy(_Formula):
+    """`-mean(y_true * log(y_pred) + (1 - y_true) * log(1 - y_pred))`, for labels of 0 and 1."""
+
     from_logits: bool = False
     label_smoothing: float = 0.0
     axis: int = -1
@@ -210,6 +223,8 @@ class BinaryCrossentropy(_Formula):
 
 @registry.add
 class SparseCategoricalCrossentropy(_Formula):
+    """`-log(y_pred[label])`, for class numbers. Samples of `ignore_class` are masked out."""
+
     from_logits: bool = False
     ignore_class: int | None = None
     axis: int = -1
@@ -217,6 +232,8 @@ class SparseCategoricalCrossentropy(_Formula):
 
 @registry.add
 class BinaryFocalCrossentropy(_Formula):
+    """`BinaryCrossentropy` times `miss ** gamma`, so that easy samples count less (Lin et al., 2017)."""
+
     apply_class_balancing: bool = False
     alpha: float = 0.25
     gamma: float = 2.0
@@ -227,6 +244,8 @@ class BinaryFocalCrossentropy(_Formula):
 
 @registry.add
 class CategoricalFocalCrossentropy(_Formula):
+    """`CategoricalCrossentropy` times `alpha * (1 - y_pred) ** gamma` (Lin et al., 2017)."""
+
     alpha: Any = 0.25
     gamma: float = 2.0
     from_logits: bool = False
@@ -235,24 +254,31 @@ class CategoricalFocalCrossentropy(_Formula):
 
 
 @registry.add
-class Hinge(_Formula): ...
+class Hinge(_Formula):
+    """`mean(max(1 - y_true * y_pred, 0))`, for labels of -1 and 1, or of 0 and 1."""
 
 
 @registry.add
-class SquaredHinge(_Formula): ...
+class SquaredHinge(_Formula):
+    """`mean(max(1 - y_true * y_pred, 0) ** 2)` for each sample."""
 
 
 @registry.add
-class CategoricalHinge(_Formula): ...
+class CategoricalHinge(_Formula):
+    """How far the true class is from leading the others, and 0, by 1."""
 
 
 @registry.add
 class CosineSimilarity(_Formula):
+    """Minus the cosine of the angle between targets and predictions, so that less is better."""
+
     axis: int = -1
 
 
 @registry.add
 class Dice(_Formula):
+    """`1 - 2 * sum(y_true * y_pred) / sum(y_true + y_pred)`, by default over the whole batch."""
+
     reduction: str | None = "sum_over_batch_size"
     name: Any = None
     axis: Any = None

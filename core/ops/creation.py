@@ -32,38 +32,46 @@ array = convert_to_tensor
 
 
 def convert_to_numpy(x: TensorLike) -> Array:
+    """The value as a NumPy array, on the host."""
     return (x if isinstance(x, Concrete) else as_tensor(x)).numpy()
 
 
 def is_tensor(x: object) -> bool:
+    """Whether `x` is a `Tensor`."""
     return isinstance(x, Tensor)
 
 
 def full(shape: Any, fill_value: TensorLike, dtype: Any = None) -> Tensor:
+    """A tensor of `shape` that holds `fill_value`. The type is `floatx()` by default."""
     sizes = as_shape(shape)
     require(all(isinstance(size, Dim) or size >= 0 for size in sizes), "full", "shape", sizes, "no negative size")
     return p.Broadcast(sizes)(as_tensor(fill_value, standardize_dtype(dtype)))
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tensor:
+    """`full(shape, 0, dtype)`."""
     return full(shape, 0, dtype)
 
 
 def ones(shape: Any, dtype: Any = None) -> Tensor:
+    """`full(shape, 1, dtype)`."""
     return full(shape, 1, dtype)
 
 
 @deferrable
 def full_like(x: TensorLike, fill_value: TensorLike, dtype: Any = None) -> Tensor:
+    """`full`, with the shape of `x` and by default its type."""
     x = as_tensor(x)
     return full(x.shape, fill_value, dtype or x.dtype)
 
 
 def zeros_like(x: TensorLike, dtype: Any = None) -> Tensor:
+    """`full_like(x, 0, dtype)`."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: TensorLike, dtype: Any = None) -> Tensor:
+    """`full_like(x, 1, dtype)`."""
     return full_like(x, 1, dtype)
 
 

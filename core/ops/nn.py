@@ -27,6 +27,7 @@ def relu(x: TensorLike) -> Tensor:
 @deferrable
 @compiled_when_hot(4)
 def relu6(x: TensorLike) -> Tensor:
+    """`clip(x, 0, 6)`."""
     x = as_tensor(x)
     return where(x >= 6, 6, p.RELU(x))
 
@@ -34,6 +35,7 @@ def relu6(x: TensorLike) -> Tensor:
 @deferrable
 @compiled_when_hot(4)
 def leaky_relu(x: TensorLike, negative_slope: float = 0.2) -> Tensor:
+    """`x`, or below 0 `negative_slope * x`."""
     (x,) = floating(x)
     return where(x >= 0, x, negative_slope * x)
 
@@ -41,12 +43,14 @@ def leaky_relu(x: TensorLike, negative_slope: float = 0.2) -> Tensor:
 @deferrable
 @compiled_when_hot(8)
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
+    """`x`, or below 0 `alpha * (exp(x) - 1)`."""
     (x,) = floating(x)
     return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
 
 
 @deferrable
 def selu(x: TensorLike) -> Tensor:
+    """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
     return p.MULTIPLY(*floating(1.0507009873554805, elu(as_tensor(x), 1.6732632423543772)))
 
 
@@ -66,12 +70,14 @@ def sigmoid(x: TensorLike) -> Tensor:
 
 @deferrable
 def hard_sigmoid(x: TensorLike) -> Tensor:
+    """`clip(x / 6 + 0.5, 0, 1)`."""
     return p.DIVIDE(*floating(relu6(as_tensor(x) + 3), 6))
 
 
 @deferrable
 @compiled_when_hot(4)
 def silu(x: TensorLike) -> Tensor:
+    """`x * sigmoid(x)`."""
     (x,) = floating(x)
     return p.MULTIPLY(x, p.SIGMOID(x))
 
@@ -89,6 +95,7 @@ def softplus(x: TensorLike) -> Tensor:
 
 @deferrable
 def softsign(x: TensorLike) -> Tensor:
+    """`x / (1 + abs(x))`."""
     (x,) = floating(x)
     return p.DIVIDE(x, 1 + abs(x))
 
@@ -127,6 +134,7 @@ def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
 @in_full_precision
 @compiled_when_hot(8)
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
+    """`log(softmax(x))`, without overflow."""
     shifted = _shifted(floating(x)[0], axis)
     return p.SUBTRACT(shifted, log(reductions.sum(exp(shifted), axis, keepdims=True)))
 

@@ -43,6 +43,7 @@ def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @deferrable
 def prod(x: TensorLike, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
+    """The product along `axis`, by default of all elements."""
     return as_tensor(_reduce(widened(as_tensor(x, dtype)), p.MULTIPLY, axis, keepdims), dtype)
 
 
@@ -63,11 +64,13 @@ amax, amin = max, min
 
 @deferrable
 def all(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element along `axis` is true."""
     return _reduce(as_tensor(x, "bool"), p.AND, axis, keepdims)
 
 
 @deferrable
 def any(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element along `axis` is true."""
     return _reduce(as_tensor(x, "bool"), p.OR, axis, keepdims)
 
 
@@ -75,6 +78,7 @@ def any(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @in_full_precision
 @compiled_when_hot(2)
 def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean along `axis`, by default of all elements."""
     (x,) = inexact(x)
     return p.DIVIDE(sum(x, axis, keepdims), as_tensor(product(x.shape[a] for a in as_axes(axis, x.ndim)), x.dtype))
 
@@ -83,6 +87,7 @@ def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @in_full_precision
 @compiled_when_hot(8)
 def var(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean squared distance from the mean."""
     x = as_tensor(x)
     deviation = x - mean(x, axis, keepdims=True)
     return mean(square(abs(deviation) if x.dtype in COMPLEX else deviation), axis, keepdims)
@@ -91,6 +96,7 @@ def var(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @deferrable
 @in_full_precision
 def std(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The square root of `var`."""
     return sqrt(var(as_tensor(x), axis, keepdims))
 
 
@@ -135,6 +141,7 @@ def _along(x: TensorLike, axis: int | None) -> tuple[Tensor, int]:
 
 @deferrable
 def cumsum(x: TensorLike, axis: int | None = None, dtype: str | None = None) -> Tensor:
+    """Running totals along `axis`. With none, `x` is flattened."""
     x, axis = _along(x, axis)
     return p.CumulativeSum(axis)(as_tensor(x, dtype) if dtype else widened(x))
 
@@ -148,6 +155,7 @@ def argsort(x: TensorLike, axis: int | None = -1) -> Tensor:
 
 @deferrable
 def sort(x: TensorLike, axis: int | None = -1) -> Tensor:
+    """`x` in rising order along `axis`."""
     x, axis = _along(x, axis)
     return x if x.shape[axis] == 0 else p.Gather(axis)(x, p.Argsort(axis)(x))
 
