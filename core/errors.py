@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class ShapeError(ValueError):
@@ -76,3 +77,21 @@ def require(holds: object, who: object, name: str, value: object, expected: str)
     """Refuses an argument unless `holds`."""
     if not holds:
         raise ValueError(f"{who} got {name}={value!r}, but expected {expected}.")
+
+
+def require_count(who: object, name: str, value: Any, least: int = 1) -> None:
+    expected = "a positive integer" if least == 1 else f"an integer of at least {least}"
+    require(hasattr(value, "__index__") and value >= least, who, name, value, expected)
+
+
+def require_fractions(who: object, *fields: str, below_one: bool = False) -> None:
+    for field in fields:
+        value = getattr(who, field)
+        valid = hasattr(value, "__float__") and 0 <= value <= 1 and not (below_one and value == 1)
+        require(valid, who, field, value, f"a number from 0 to {'below ' * below_one}1")
+
+
+def require_nonnegative(who: object, *fields: str) -> None:
+    for field in fields:
+        value = getattr(who, field)
+        require(hasattr(value, "__float__") and value >= 0, who, field, value, "a number of at least 0")

@@ -102,7 +102,7 @@ def normal(
         return ops.cast(normal(shape, mean, stddev, "float32", seed), dtype)
     radius, turn = _unit(shape, dtype, seed, 2)
     angle = (turn - 0.5) * math.pi
-    sine: Any = 1.0  # its series converges quickly on this range, and compiles where `sin` does not
+    sine: Any = 1.0  # on this range its series is quicker than `sin`, and compiles in float64 too
     for order in range(13 if angle.dtype == "float32" else 21, 1, -2):
         sine = 1 - sine * angle * angle * (1 / (order * (order - 1)))
     return ops.add(mean, stddev * ops.sqrt(-2 * ops.log(1 - radius)) * angle * sine)

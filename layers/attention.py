@@ -11,7 +11,7 @@ from lamella.core import ops, random
 from lamella.core.config import Configurable
 from lamella.core.convert import as_tensor, with_mask
 from lamella.core.dims import same, same_shape, static
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_count, require_fractions
 from lamella.core.tensor import Tensor
 from lamella.layers.calling import listed_inputs
 from lamella.layers.constraints import ConstraintLike
@@ -36,8 +36,7 @@ class Attending(Layer, _Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        valid = hasattr(self.dropout, "__float__") and 0 <= self.dropout <= 1
-        require(valid, self, "dropout", self.dropout, "a number from 0 to 1")
+        require_fractions(self, "dropout")
         self.seed_generator = random.SeedGenerator(self.seed)
 
     def _check_shapes(self, query: Tensor, value: Tensor, key: Tensor) -> None:
@@ -179,8 +178,7 @@ class Projected(Attending):
 
     def _require_positive(self, *fields: str) -> None:
         for field in fields + ("sliding_window",) * (self.sliding_window is not None):
-            size = getattr(self, field)
-            require(hasattr(size, "__index__") and size > 0, self, field, size, "a positive integer")
+            require_count(self, field, getattr(self, field))
 
     def _attribute(self, role: str) -> str:
         return f"{role}_dense" if role in self._public else f"_{role}_dense"

@@ -6,7 +6,7 @@ import numpy as np
 
 from lamella.core import ops
 from lamella.core.dims import same_shape, static
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_count
 from lamella.core.tensor import Tensor
 from lamella.layers.initializers import Constant
 from lamella.layers.layer import Layer
@@ -39,7 +39,7 @@ class ContinuousMPS(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ops.check_count(self, "bond_dim", self.bond_dim)
+        require_count(self, "bond_dim", self.bond_dim)
         require(hasattr(self.dt, "__float__") and 0 < self.dt < np.inf, self, "dt", self.dt, "a positive number")
 
     def build(self, input_shape: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core.dims import same, static
-from lamella.core.errors import ShapeError
+from lamella.core.errors import ShapeError, require_count
 from lamella.core.tensor import Tensor
 from lamella.layers.activations import ActivationLike
 from lamella.layers.constraints import ConstraintLike
@@ -36,7 +36,7 @@ class Dense(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ops.check_count(self, "units", self.units)
+        require_count(self, "units", self.units)
 
     def build(self, input_shape: Any) -> None:
         features = input_shape[-1] if isinstance(input_shape, tuple | list) and len(input_shape) > 1 else None

@@ -5,7 +5,7 @@ from typing import Any
 from lamella.core import ops, random
 from lamella.core.convert import as_tensor
 from lamella.core.dims import product
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_count, require_fractions, require_nonnegative
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
@@ -51,12 +51,10 @@ class NeuralGPUCell(Layer):
         self._window = tuple(self.kernel_size) if isinstance(self.kernel_size, list | tuple) else (self.kernel_size,)
         valid = len(self._window) in (1, 2) and all(map(_at_least, self._window))
         require(valid, self, "kernel_size", self.kernel_size, "a positive integer, or a pair of them")
-        least = 3 if self.diagonal else 1
-        require(_at_least(self.filters, least), self, "filters", self.filters, f"an integer of at least {least}")
-        require(_at_least(self.num_layers), self, "num_layers", self.num_layers, "a positive integer")
-        valid = hasattr(self.dropout, "__float__") and 0 <= self.dropout < 1
-        require(valid, self, "dropout", self.dropout, "a number from 0 up to, and not including, 1")
-        require(self.saturation_weight >= 0, self, "saturation_weight", self.saturation_weight, "at least 0")
+        require_count(self, "filters", self.filters, 3 if self.diagonal else 1)
+        require_count(self, "num_layers", self.num_layers)
+        require_fractions(self, "dropout", below_one=True)
+        require_nonnegative(self, "saturation_weight")
         self.seed_generator = random.SeedGenerator()
         self._ranks = (3, 4) if len(self._window) == 1 else (4,)
 

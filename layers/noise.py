@@ -3,7 +3,7 @@
 from typing import Any
 
 from lamella.core import ops, random
-from lamella.core.errors import require
+from lamella.core.errors import require_fractions, require_nonnegative
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.layers.input_spec import InputSpec
@@ -26,9 +26,7 @@ class Dropout(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(
-            hasattr(self.rate, "__float__") and 0 <= self.rate <= 1, self, "rate", self.rate, "a number from 0 to 1"
-        )
+        require_fractions(self, "rate")
         self.seed_generator = random.SeedGenerator(self.seed)
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
@@ -69,8 +67,7 @@ class _MomentDropout(Layer):
 
     def __post_init__(self: Any) -> None:
         super().__post_init__()
-        valid = hasattr(self.rate, "__float__") and 0 <= self.rate < 1
-        require(valid, self, "rate", self.rate, "a number from 0 to below 1")
+        require_fractions(self, "rate", below_one=True)
         self.seed_generator = random.SeedGenerator(self.seed)
 
 
@@ -112,7 +109,7 @@ class GaussianNoise(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(hasattr(self.stddev, "__float__") and self.stddev >= 0, self, "stddev", self.stddev, "at least 0")
+        require_nonnegative(self, "stddev")
         self.seed_generator = random.SeedGenerator(self.seed)
 
     def call(self, inputs: Tensor, training: bool = False) -> Any:

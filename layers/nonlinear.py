@@ -5,7 +5,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core.convert import as_tensor
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_nonnegative
 from lamella.core.precision import in_full_precision
 from lamella.core.tensor import Tensor
 from lamella.layers.activations import ActivationLike, relu
@@ -27,12 +27,6 @@ class Activation(Layer):
         return self.activation(inputs)
 
 
-def _require_nonnegative(layer: Layer, *fields: str) -> None:
-    for field in fields:
-        value = getattr(layer, field)
-        require(hasattr(value, "__float__") and value >= 0, layer, field, value, "a number of at least 0")
-
-
 class ReLU(Layer):
     """`x` above `threshold`, up to `max_value`; below it, `negative_slope * (x - threshold)`."""
 
@@ -44,7 +38,7 @@ class ReLU(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_nonnegative(self, "negative_slope", "threshold", *["max_value"] * (self.max_value is not None))
+        require_nonnegative(self, "negative_slope", "threshold", *["max_value"] * (self.max_value is not None))
 
     def call(self, inputs: Tensor) -> Any:
         return relu(inputs, self.negative_slope, self.max_value, self.threshold)
@@ -64,7 +58,7 @@ class LeakyReLU(Layer):
         if self.alpha is not None:
             require(self.negative_slope == 0.3, self, "alpha", self.alpha, "it or `negative_slope`, not both")
             self.negative_slope, self.alpha = self.alpha, None
-        _require_nonnegative(self, "negative_slope")
+        require_nonnegative(self, "negative_slope")
 
     def call(self, inputs: Tensor) -> Tensor:
         return ops.leaky_relu(inputs, self.negative_slope)

@@ -5,7 +5,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core.dims import same_shape, static
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_fractions, require_nonnegative
 from lamella.core.precision import in_full_precision
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
@@ -46,7 +46,7 @@ class AlongAxes(Layer, _Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(hasattr(self.epsilon, "__float__") and self.epsilon >= 0, self, "epsilon", self.epsilon, "at least 0")
+        require_nonnegative(self, "epsilon")
 
     def _axes(self, rank: int) -> list[int]:
         return sorted(ops.as_axes(self.axis, rank))
@@ -121,8 +121,7 @@ class BatchNormalization(Normalizing):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(hasattr(self.axis, "__index__"), self, "axis", self.axis, "an integer")
-        valid = hasattr(self.momentum, "__float__") and 0 <= self.momentum <= 1
-        require(valid, self, "momentum", self.momentum, "a number from 0 to 1")
+        require_fractions(self, "momentum")
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)

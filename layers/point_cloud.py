@@ -11,7 +11,7 @@ from lamella.core import ops
 from lamella.core import primitives as p
 from lamella.core.convert import as_tensor
 from lamella.core.dims import Size, same_shape, static
-from lamella.core.errors import DTypeError, ShapeError, require
+from lamella.core.errors import DTypeError, ShapeError, require, require_count
 from lamella.core.ops.indexing import gather
 from lamella.core.sparse import SparseTensor
 from lamella.core.tensor import Tensor
@@ -74,8 +74,8 @@ class PointCloudConv(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ops.check_count(self, "filters", self.filters)
-        ops.check_count(self, "order", self.order, 0)
+        require_count(self, "filters", self.filters)
+        require_count(self, "order", self.order, 0)
         require(self.form in ("edges", "factorized"), self, "form", self.form, "'edges' or 'factorized'")
 
     def build(self, input_shape: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from lamella.core import ops
 from lamella.core.convert import as_tensor
 from lamella.core.dims import product, same, static
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_count
 from lamella.core.sparse import SparseTensor
 from lamella.core.tensor import Tensor
 from lamella.layers.input_spec import InputSpec
@@ -70,7 +70,7 @@ class RepeatVector(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ops.check_count(self, "n", self.n)
+        require_count(self, "n", self.n)
         self.input_spec = InputSpec(ndim=2)
 
     def call(self, inputs: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core.convert import as_tensor, with_mask
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_count
 from lamella.core.ops.indexing import gather
 from lamella.core.primitives import check
 from lamella.core.tensor import Tensor
@@ -35,7 +35,7 @@ class SegmentInput(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ops.check_count(self, "window", self.window)
+        require_count(self, "window", self.window)
         require(self.fill in ("zeros", "first"), self, "fill", self.fill, "'zeros' or 'first'")
 
     def call(self, inputs: Tensor, mask: Any = None) -> Any:

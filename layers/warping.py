@@ -6,7 +6,7 @@ import numpy as np
 
 from lamella.core import ops
 from lamella.core.dims import same, static
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_nonnegative
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.layers.calling import shapes_of
@@ -47,7 +47,7 @@ class WarpRBF(Layer):
                 self._fix(name, np.asarray(getattr(self, name), "float64"))
         valid = isinstance(self.num_warps, int | np.integer) and self.num_warps > 0
         require(valid, self, "num_warps", self.num_warps, "a positive integer, or `keypoints` or `warp_vectors`")
-        require(hasattr(self.gamma, "__float__") and self.gamma >= 0, self, "gamma", self.gamma, "at least 0")
+        require_nonnegative(self, "gamma")
 
     def _fix(self, name: str, array: Any) -> None:
         warps, dimensions = self.num_warps, self._dimensions

@@ -7,7 +7,7 @@ from lamella.core import ops
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.dims import same_shape
-from lamella.core.errors import NonFiniteError, ShapeError, require
+from lamella.core.errors import NonFiniteError, ShapeError, require, require_count
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.tensor import Tensor
 
@@ -46,7 +46,7 @@ def greedy_decode(
     >>> greedy_decode(lambda tokens: ops.one_hot((tokens[:, -2] + 1) % 5, 5), [[2]], 4, True).numpy().tolist()
     [[2, 3, 4, 0, 1]]
     """
-    ops.check_count("greedy_decode", "steps", steps, 0)
+    require_count("greedy_decode", "steps", steps, 0)
     tokens = _as_prefix(prefix)
     for _ in range(steps):
         tokens = ops.pad(tokens, [(0, 0), (0, 1)])

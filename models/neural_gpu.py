@@ -4,7 +4,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core.dims import static
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require_count
 from lamella.core.tensor import Tensor
 from lamella.layers import Dense, Embedding, NeuralGPU
 from lamella.layers.initializers import RandomUniform
@@ -27,7 +27,7 @@ class NeuralGPUModel(Model):
     def __init__(self, vocab_size: int, num_classes: int, filters: int = 24, width: int = 1, **options: Any) -> None:
         super().__init__(**{name: options.pop(name) for name in ("name", "trainable", "dtype") if name in options})
         for name, size in ("vocab_size", vocab_size), ("num_classes", num_classes), ("width", width):
-            require(hasattr(size, "__index__") and size > 0, self, name, size, "a positive integer")
+            require_count(self, name, size)
         shared: dict[str, Any] = {"dtype": self.dtype_policy, "trainable": self.trainable}
         core = NeuralGPU(filters, **options, **shared)
         self.embedding = Embedding(vocab_size, filters, RandomUniform(-1, 1), **shared)

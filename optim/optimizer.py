@@ -15,7 +15,7 @@ from lamella.core import primitives as p
 from lamella.core.config import Registry, serialize
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.dims import same_shape
-from lamella.core.errors import NonFiniteError, ShapeError, require
+from lamella.core.errors import NonFiniteError, ShapeError, require, require_fractions
 from lamella.core.holder import Holder, assign_all
 from lamella.core.naming import auto_name
 from lamella.core.precision import full_precision
@@ -93,7 +93,7 @@ class Optimizer(Holder):
         require(
             len(limits) <= 1 and min(limits.values(), default=1) > 0, self, "clipping", limits, "one positive limit"
         )
-        require(0 <= self.ema_momentum <= 1, self, "ema_momentum", self.ema_momentum, "a number from 0 to 1")
+        require_fractions(self, "ema_momentum")
         valid = self.loss_scale_factor is None or 0 < self.loss_scale_factor < float("inf")
         require(valid, self, "loss_scale_factor", self.loss_scale_factor, "None or a positive number")
         for name, least in ("ema_overwrite_frequency", 1), ("gradient_accumulation_steps", 2):

@@ -4,16 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from lamella.core import ops
-from lamella.core.errors import require
+from lamella.core.errors import require, require_fractions
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 from lamella.optim.optimizer import Optimizer, Slots, registry
-
-
-def _require_fractions(optimizer: Optimizer, *names: str) -> None:
-    for name in names:
-        value = getattr(optimizer, name)
-        require(0 <= value <= 1, optimizer, name, value, "a number from 0 to 1")
 
 
 @registry.add
@@ -26,7 +20,7 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_fractions(self, "momentum")
+        require_fractions(self, "momentum")
 
     def slot_groups(self) -> list[tuple[str, ...]]:
         return [("momentum",)] if self.momentum else []
@@ -50,7 +44,7 @@ class RMSprop(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_fractions(self, "rho", "momentum")
+        require_fractions(self, "rho", "momentum")
 
     def slot_groups(self) -> list[tuple[str, ...]]:
         return [("velocity",), *[("momentum",)] * bool(self.momentum), *[("average_gradient",)] * self.centered]
@@ -194,7 +188,7 @@ class Adadelta(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_fractions(self, "rho")
+        require_fractions(self, "rho")
 
     def slot_groups(self) -> list[tuple[str, ...]]:
         return [("accumulated_grad", "accumulated_delta_var")]
@@ -216,7 +210,7 @@ class Lion(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_fractions(self, "beta_1", "beta_2")
+        require_fractions(self, "beta_1", "beta_2")
 
     def slot_groups(self) -> list[tuple[str, ...]]:
         return [("momentum",)]

@@ -8,7 +8,7 @@ from lamella.core import ops
 from lamella.core.config import Configurable, Registry
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.dtypes import floatx
-from lamella.core.errors import require
+from lamella.core.errors import require, require_nonnegative
 from lamella.core.tensor import Tensor
 
 registry = Registry("schedule")
@@ -41,12 +41,8 @@ def _periods(step: Tensor, length: float, whole: bool) -> Any:
 
 
 def _cosine_fall(share: Tensor) -> Any:
-    """`(1 + cos(pi * share)) / 2` from 0 to 1, by the sine's series, which compiles where `cos` does not."""
-    angle = (1 - ops.clip(share, 0, 1)) * (math.pi / 2)
-    sine: Any = 1.0
-    for order in range(17, 1, -2):
-        sine = 1 - sine * angle * angle * (1 / (order * (order - 1)))
-    return ops.square(angle * sine)
+    """`(1 + cos(pi * share)) / 2` from 0 to 1, in a form that is exact at the end."""
+    return ops.square(ops.sin((1 - ops.clip(share, 0, 1)) * (math.pi / 2)))
 
 
 @registry.add
@@ -138,7 +134,7 @@ class CosineDecay(_Formula):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.warmup_steps >= 0, self, "warmup_steps", self.warmup_steps, "a number of at least 0")
+        require_nonnegative(self, "warmup_steps")
         aimed = self.warmup_target is not None or not self.warmup_steps
         require(aimed, self, "warmup_target", None, "the rate to reach after `warmup_steps`")
 

@@ -30,11 +30,6 @@ def check_range(values: Tensor, count: Size, who: str, fix: str, wrap: bool = Fa
     p.check(valid, values, lambda value: OutOfRangeError(f"{who} {value}, but expected a whole number {span}.\n{fix}"))
 
 
-def check_count(who: object, name: str, value: Any, least: int = 1) -> None:
-    expected = "a positive integer" if least == 1 else f"an integer of at least {least}"
-    require(hasattr(value, "__index__") and value >= least, who, name, value, expected)
-
-
 def as_indices(indices: TensorLike, who: str) -> Tensor:
     indices = as_tensor(indices)
     if indices.dtype not in INTEGERS:

@@ -4,13 +4,13 @@ from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.dims import assume_same, product
 from lamella.core.dtypes import INTEGERS
-from lamella.core.errors import DTypeError, ShapeError, Untraceable
+from lamella.core.errors import DTypeError, ShapeError, Untraceable, require_count
 from lamella.core.graph.graph import Graph
 from lamella.core.graph.rewrites import simplify
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.arithmetic import minimum
 from lamella.core.ops.creation import arange
-from lamella.core.ops.indexing import check_count, gather, pad
+from lamella.core.ops.indexing import gather, pad
 from lamella.core.ops.reductions import argsort, cumsum, widened
 from lamella.core.ops.shapes import stack
 from lamella.core.sparse import SparseTensor
@@ -93,7 +93,7 @@ def ragged_range(starts: TensorLike, lengths: TensorLike) -> Tensor:
 
 def _windows(who: str, sizes: TensorLike, window: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each window's sequence, its start and its end."""
-    check_count(who, "window", window)
+    require_count(who, "window", window)
     given = as_tensor(sizes)
     if given.ndim != 1 or given.dtype not in INTEGERS:
         raise ShapeError(f"{who} got {given.dtype} sizes of shape {given.shape}, but expected one integer a sequence.")

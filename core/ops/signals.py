@@ -3,11 +3,11 @@
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, promoted
 from lamella.core.dims import same_shape, static
-from lamella.core.errors import ShapeError
+from lamella.core.errors import ShapeError, require_count
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops.creation import arange
 from lamella.core.ops.einstein import einsum
-from lamella.core.ops.indexing import check_count, gather, pad
+from lamella.core.ops.indexing import gather, pad
 from lamella.core.tensor import Tensor
 
 __all__ = ["wpe_filter"]
@@ -22,7 +22,7 @@ def wpe_filter(y: TensorLike, g: TensorLike, delay: int) -> Tensor:
     >>> wpe_filter([[1, 1, 1, 1]], [[[1]], [[1]]], 1).numpy()
     array([[ 1,  0, -1, -1]], dtype=int32)
     """
-    check_count("wpe_filter", "delay", delay, 0)
+    require_count("wpe_filter", "delay", delay, 0)
     signal, taps = promoted(y, g)
     if signal.ndim < 2 or taps.ndim < 3 or not same_shape(taps.shape[-2:], signal.shape[-2:-1] * 2):
         raise ShapeError(

@@ -5,11 +5,10 @@ from typing import Any
 from lamella.core import primitives as p
 from lamella.core.convert import TensorLike, as_tensor, floating
 from lamella.core.dims import assume_nonnegative, same_shape
-from lamella.core.errors import NonFiniteError, ShapeError, require
+from lamella.core.errors import NonFiniteError, ShapeError, require, require_count
 from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops import reductions
 from lamella.core.ops.arithmetic import cast, clip, divide_no_nan, isfinite, maximum, stop_gradient, where
-from lamella.core.ops.indexing import check_count
 from lamella.core.ops.scatter import segment_sum
 from lamella.core.ops.shapes import ravel
 from lamella.core.tensor import Tensor
@@ -37,8 +36,8 @@ def average_shifted_histogram(x: TensorLike, num_bins: int, num_shifts: int) -> 
     array([6., 5., 1., 3.], dtype=float32)
     """
     who, values = "average_shifted_histogram", ravel(_exact(x))
-    check_count(who, "num_bins", num_bins)
-    check_count(who, "num_shifts", num_shifts)
+    require_count(who, "num_bins", num_bins)
+    require_count(who, "num_shifts", num_shifts)
     require(assume_nonnegative(values.shape[0] - 1), who, "x.shape", values.shape, "at least one value")
     bins, shifts = int(num_bins), int(num_shifts)
     gaps, low = max(shifts - 1, 1), reductions.min(values)

@@ -12,7 +12,7 @@ from lamella.core import primitives as p
 from lamella.core.compiler.hot import compiled_when_hot
 from lamella.core.convert import as_tensor
 from lamella.core.dims import static
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_count
 from lamella.core.state import current
 from lamella.core.tensor import Tensor
 from lamella.layers.layer import Layer
@@ -89,8 +89,7 @@ class CategoryEncoding(Encoding):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        valid = hasattr(self.num_tokens, "__index__") and self.num_tokens > 0
-        require(valid, self, "num_tokens", self.num_tokens, "a positive integer")
+        require_count(self, "num_tokens", self.num_tokens)
 
     def call(self, inputs: Tensor, count_weights: Any = None) -> Tensor:
         valid = count_weights is None or self.output_mode == "count"

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from lamella.core import ops, random
 from lamella.core import primitives as p
 from lamella.core.compiler.hot import compiled_when_hot
-from lamella.core.errors import require
+from lamella.core.errors import require, require_count
 from lamella.core.ops import image
 from lamella.core.tensor import Tensor
 from lamella.layers.layer import Layer
@@ -25,8 +25,7 @@ class ImageLayer(Layer):
         super().__post_init__()
         self.data_format: Any = ops.as_data_format(self, self.data_format)
         for field in {"height", "width"} & self._parameters.keys():
-            value = getattr(self, field)
-            require(hasattr(value, "__index__") and value > 0, self, field, value, "a positive integer")
+            require_count(self, field, getattr(self, field))
         if "seed" in self._parameters:
             self.generator = random.SeedGenerator(vars(self)["seed"])
 

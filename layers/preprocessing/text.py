@@ -10,7 +10,7 @@ import numpy as np
 from lamella.core import tree
 from lamella.core.convert import as_tensor
 from lamella.core.device import to_host
-from lamella.core.errors import DTypeError, ShapeError, require
+from lamella.core.errors import DTypeError, ShapeError, require, require_count
 from lamella.core.extras import optional
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.state import current
@@ -229,8 +229,7 @@ class Hashing(OnHost):
     def __post_init__(self) -> None:
         vars(self)["dtype"] = self.dtype or ("int64" if self.output_mode == "int" else None)
         super().__post_init__()
-        valid = hasattr(self.num_bins, "__index__") and self.num_bins > 0
-        require(valid, self, "num_bins", self.num_bins, "a positive integer")
+        require_count(self, "num_bins", self.num_bins)
 
     def _text(self, item: Any) -> str:
         whole = isinstance(item, int | float | np.number) and float(item).is_integer()

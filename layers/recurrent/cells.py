@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from lamella.core import ops, random
 from lamella.core.dims import Size
-from lamella.core.errors import require
+from lamella.core.errors import require, require_fractions
 from lamella.core.tensor import Tensor
 from lamella.layers.activations import ActivationLike
 from lamella.layers.constraints import ConstraintLike
@@ -55,8 +55,7 @@ class Cell(Layer, _Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_sizes(self, "units")
-        for name, rate in ("dropout", self.dropout), ("recurrent_dropout", self.recurrent_dropout):
-            require(hasattr(rate, "__float__") and 0 <= rate < 1, self, name, rate, "a number from 0 to below 1")
+        require_fractions(self, "dropout", "recurrent_dropout", below_one=True)
         version = getattr(self, "implementation", 2)
         require(version in (1, 2), self, "implementation", version, "1 or 2")
         self.seed_generator = random.SeedGenerator(self.seed)

@@ -7,7 +7,7 @@ import numpy as np
 from lamella.core import ops
 from lamella.core.convert import as_tensor
 from lamella.core.dtypes import HALVES, ITEMSIZE
-from lamella.core.errors import require
+from lamella.core.errors import require, require_count
 from lamella.core.ops.indexing import check_range, gather
 from lamella.core.tensor import Tensor
 from lamella.layers import constraints, initializers, regularizers
@@ -48,7 +48,7 @@ class Embedding(Layer):
         kwargs.setdefault("autocast", False)  # float32 would round large float64 ids
         super().__init__(**kwargs)
         for name, size in ("input_dim", input_dim), ("output_dim", output_dim):
-            require(hasattr(size, "__index__") and size > 0, self, name, size, "a positive integer")
+            require_count(self, name, size)
         self.input_dim: int = input_dim
         self._sample_shape = self._sample_shape if input_length is None else (input_length,)
         self.output_dim, self.mask_zero = output_dim, mask_zero

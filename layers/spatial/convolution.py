@@ -5,7 +5,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core.dims import same, static
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_count
 from lamella.core.tensor import Tensor
 from lamella.layers.activations import ActivationLike
 from lamella.layers.constraints import ConstraintLike
@@ -28,7 +28,7 @@ class Convolution(Sliding, _Settings):
         super().__post_init__()
         self._per_axis("kernel_size", "strides", "dilation_rate")
         for field in "filters", "groups", "depth_multiplier":
-            ops.check_count(self, field, getattr(self, field, 1))
+            require_count(self, field, getattr(self, field, 1))
 
     def _fix_channels(self, input_shape: Any) -> int:
         self._check_rank(input_shape)

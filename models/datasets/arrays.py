@@ -8,7 +8,7 @@ import numpy as np
 from lamella.core import ops
 from lamella.core.convert import as_tensor
 from lamella.core.device import Array
-from lamella.core.errors import ShapeError, require
+from lamella.core.errors import ShapeError, require, require_count
 from lamella.core.random import new_seed
 from lamella.models.datasets.dataset import Dataset
 
@@ -38,7 +38,7 @@ def pad_sequences(
                 f"{who} got shape {row.shape} in row {index}, but expected a sequence of shape-{step} steps."
             )
     maxlen = max(map(len, rows), default=0) if maxlen is None else maxlen
-    ops.check_count(who, "maxlen", maxlen, 0)
+    require_count(who, "maxlen", maxlen, 0)
     text = np.dtype(dtype).kind in "SU"  # its width is known only at the end
     padded = np.full((len(rows), maxlen, *step), value, object if text else dtype)
     for index, row in enumerate(rows):
@@ -83,7 +83,7 @@ def timeseries_dataset_from_array(
     who, start, end = "timeseries_dataset_from_array", start_index or 0, len(data) if end_index is None else end_index
     counts = {"sequence_length": sequence_length, "sequence_stride": sequence_stride, "sampling_rate": sampling_rate}
     for name, count in (counts | {"batch_size": 1 if batch_size is None else batch_size}).items():
-        ops.check_count(who, name, count)
+        require_count(who, name, count)
     require(0 <= start < end <= len(data), who, "(start_index, end_index)", (start, end), f"a part of {len(data)} rows")
     data, targets = np.asarray(data), None if targets is None else np.asarray(targets)
     steps = np.arange(sequence_length) * sampling_rate

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from lamella.core import tree
-from lamella.core.errors import ShapeError
-from lamella.core.ops.indexing import check_count
+from lamella.core.errors import ShapeError, require_count
 from lamella.core.random import new_seed
 from lamella.core.state import current, using
 
@@ -101,17 +100,17 @@ class Dataset:
 
     def take(self, count: int) -> Dataset:
         """The first `count` items, or all for -1."""
-        check_count("Dataset.take", "count", count, -1)
+        require_count("Dataset.take", "count", count, -1)
         return self if count < 0 else self._then(lambda: itertools.islice(self, count), lambda n: min(n, count))
 
     def skip(self, count: int) -> Dataset:
-        check_count("Dataset.skip", "count", count, 0)
+        require_count("Dataset.skip", "count", count, 0)
         return self._then(lambda: itertools.islice(self, count, None), lambda n: max(n - count, 0))
 
     def repeat(self, count: int | None = None) -> Dataset:
         """`count` passes as one, or no end of them for None or -1."""
         passes = -1 if count is None else count
-        check_count("Dataset.repeat", "count", passes, -1)
+        require_count("Dataset.repeat", "count", passes, -1)
 
         def items() -> Iterator[Any]:
             for _ in itertools.count() if passes < 0 else range(passes):
@@ -141,7 +140,7 @@ class Dataset:
 
     def prefetch(self, buffer_size: int = -1) -> Dataset:
         """Makes the next items on another thread. -1, which is `tf.data.AUTOTUNE`, means two."""
-        check_count("Dataset.prefetch", "buffer_size", buffer_size, -1)
+        require_count("Dataset.prefetch", "buffer_size", buffer_size, -1)
 
         def items() -> Iterator[Any]:
             source, device, pool = iter(self), current.device, ThreadPoolExecutor(1)
@@ -162,7 +161,7 @@ class Dataset:
 
     def shuffle(self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: bool = True) -> Dataset:
         """Draws each item at random from the next `buffer_size`."""
-        check_count("Dataset.shuffle", "buffer_size", buffer_size)
+        require_count("Dataset.shuffle", "buffer_size", buffer_size)
         seed, passes = new_seed() if seed is None else seed, itertools.count(step=int(reshuffle_each_iteration))
 
         def items() -> Iterator[Any]:
@@ -177,7 +176,7 @@ class Dataset:
         return self._then(items)
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
-        check_count("Dataset.batch", "batch_size", batch_size)
+        require_count("Dataset.batch", "batch_size", batch_size)
         least = batch_size if drop_remainder else 1
 
         def items() -> Iterator[Any]:

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from lamella.core.device import Array
-from lamella.core.errors import DamagedFileError, require, unknown
+from lamella.core.errors import DamagedFileError, require, require_count, unknown
 from lamella.core.ops.convolution import as_data_format
 from lamella.core.ops.image import check_resizing, resize
-from lamella.core.ops.indexing import check_count
 from lamella.core.random import new_seed
 from lamella.models.datasets.dataset import Dataset
 from lamella.models.datasets.images import MODES, decode, img_to_array
@@ -71,7 +70,7 @@ class _Folder:
         if split:
             self.check("subset", self.subset in ("training", "validation", "both"), "training, validation or both")
             self.check("seed", self.seed is not None or not self.shuffle, "a number, so that subsets do not overlap")
-        check_count(self.who, "batch_size", 1 if self.batch_size is None else self.batch_size)
+        require_count(self.who, "batch_size", 1 if self.batch_size is None else self.batch_size)
 
     def check(self, name: str, holds: object, expected: str) -> None:
         require(holds, self.who, name, getattr(self, name), expected)
@@ -194,7 +193,7 @@ def text_dataset_from_directory(
 ) -> Any:
     """As `image_dataset_from_directory`, for `.txt` files in UTF-8, cut to `max_length` characters."""
     who = "text_dataset_from_directory"
-    check_count(who, "max_length", max_length or 0, 0)
+    require_count(who, "max_length", max_length or 0, 0)
 
     def load(path: str) -> str:
         try:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from lamella.core.device import Array
-from lamella.core.errors import ShapeError
-from lamella.core.ops.indexing import check_count
+from lamella.core.errors import ShapeError, require_count
 
 
 def _counted(who: str, strings: Any) -> Counter[Any]:
@@ -37,7 +36,7 @@ def unique_with_counts(batches: Iterable[Any], max_string_length: int | None = N
     """
     who, limit = "unique_with_counts", max_string_length
     if limit is not None:
-        check_count(who, "max_string_length", limit)
+        require_count(who, "max_string_length", limit)
     totals: Counter[Any] = Counter()
     for batch in [batches] if isinstance(batches, str | bytes) else batches:  # which `_counted` refuses whole
         for item, count in _counted(who, batch).items():
@@ -54,5 +53,5 @@ def build_vocab(words: Iterable[Any], vocab_size: int) -> list[Any]:
     >>> build_vocab(["ab", "c", "ac", "c"], 2)
     ['c', 'ab']
     """
-    check_count("build_vocab", "vocab_size", vocab_size, 0)
+    require_count("build_vocab", "vocab_size", vocab_size, 0)
     return [word for word, _ in _counted("build_vocab", words).most_common(vocab_size)]

@@ -237,10 +237,9 @@ class Winograd(Contraction):
         return {axis: self.spans[axis][0] + symbol(axis) for axis in self.parts[part]}
 
     def matrices(self, part: int) -> list[Matrix]:
-        filters = ((x.positions, *_filter(x.window)) for x in self.slides)
+        filters = ((x.positions in self.parts[part], _filter(x.window)) for x in self.slides)
         return [
-            inputs if part == LEFT else pair if axis in self.parts[part] else taps
-            for axis, inputs, pair, taps in filters
+            inputs if part == LEFT else pair if by_position else taps for by_position, (inputs, pair, taps) in filters
         ]
 
     def by_point(self, mixes: Scalar) -> Block:
