@@ -7,7 +7,8 @@ import pickle
 import struct
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -26,11 +27,6 @@ PIECE = 1 << 28
 """The most elements in a message. MPI counts them in 32 bits."""
 
 
-def _wait(request: Any) -> None:
-    while not request.Test():  # MPI's own wait spins, and would starve a rank that shares the core
-        os.sched_yield()
-
-
 def _pieces(array: Array) -> list[Array]:
     return np.split(array.reshape(-1), range(PIECE, array.size, PIECE))
 
@@ -45,7 +41,13 @@ class World:
         self.size: int = self.comm.size
         if self.size > 1:
             self._report, sys.excepthook = sys.excepthook, lambda kind, error, trace: self.fail(error)
-            atexit.register(self._leave, os.getpid())
+            atexit.register(self._leave)
+            os.register_at_fork(after_in_child=self._disown)
+
+    def _disown(self) -> None:
+        """A forked worker is no rank, and must not speak for its parent."""
+        current.world, sys.excepthook = None, self._report
+        atexit.unregister(self._leave)
 
     def fail(self, error: BaseException) -> None:
         """Shows the error and ends the job."""
@@ -59,38 +61,61 @@ class World:
         finally:
             self.mpi.COMM_WORLD.Abort(1)
 
-    def _leave(self, process: int) -> None:
+    @contextmanager
+    def committed(self) -> Iterator[None]:
+        """For a block that the others count on. If an error or Ctrl-C cut it short, later messages would cross."""
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def _send(self, collective: Callable[..., Any], *buffers: Any) -> None:
+        with self.committed():
+            request = collective(*buffers)
+            while not request.Test():  # MPI's own wait spins, and would starve a rank that shares the core
+                os.sched_yield()
+
+    def _leave(self) -> None:
         """Keeps answering, so that no rank waits for one that has gone."""
-        while os.getpid() == process and not self.mpi.Is_finalized() and set(self._swap(_ENDING)[0]) != {_ENDING}:
+        while not self.mpi.Is_finalized() and set(self._swap(_ENDING)[0]) != {_ENDING}:
             pass
 
     def _swap(self, doing: str, *numbers: float) -> tuple[list[str], list[tuple[float, ...]]]:
         heard = bytearray(_NOTE.size * self.size)
-        _wait(self.comm.Iallgather(_NOTE.pack(doing.encode(), *numbers, *[0] * (4 - len(numbers))), heard))
+        self._send(self.comm.Iallgather, _NOTE.pack(doing.encode(), *numbers, *[0] * (4 - len(numbers))), heard)
         topics, *columns = zip(*_NOTE.iter_unpack(heard), strict=True)
         return [topic.rstrip(b"\0").decode() for topic in topics], columns[: len(numbers)]
 
     def meet(self, doing: str, *numbers: float) -> list[tuple[float, ...]]:
-        """Waits for the others, which must be `doing` the same. Gives each number as every rank has it."""
+        """Waits for the others, which must be `doing` the same. Gives each number as every rank has it.
+
+        Only a save may be rank 0's alone. It gets no numbers then, and the others wait for its next call.
+        """
         topics, columns = self._swap(doing, *numbers)
+        while topics[0].startswith("saving") and topics.count(topics[0]) == 1:
+            if not self.rank:
+                return []
+            topics, columns = self._swap(doing, *numbers)
         for rank, topic in enumerate(topics):
             if topic != topics[0]:
                 raise RuntimeError(
                     f"Rank 0 is {topics[0]} while rank {rank} is {topic}, but all ranks must make the same calls.\n"
-                    "Call `fit`, `evaluate`, `predict` and `save` on every rank, or `set_distribution(None)` first."
+                    "Call `fit`, `evaluate` and `predict` on every rank, with equally many batches. One rank alone "
+                    "can call `model(x)`, or anything after `set_distribution(None)`."
                 )
         return columns
 
     def add_up(self, array: Array) -> Array:
         total = np.empty(array.shape, array.dtype)
         for part, into in zip(_pieces(np.ascontiguousarray(array)), _pieces(total), strict=True):
-            _wait(self.comm.Iallreduce(part, into))
+            self._send(self.comm.Iallreduce, part, into)
         return total
 
     def overwrite(self, array: Array) -> None:
         """Gives a contiguous array the contents that it has on rank 0."""
         for part in _pieces(array.reshape(-1).view("uint8")):
-            _wait(self.comm.Ibcast(part))
+            self._send(self.comm.Ibcast, part)
 
 
 world = functools.cache(World)
@@ -121,9 +146,9 @@ def on_first(doing: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> T:
-            if not current.world:
-                return function(*args, **kwargs)
-            highest(doing)  # another rank may still be reading the old file
+            if not (current.world and current.world.meet(doing, 0)):  # another rank may still be reading the old file
+                with using(world=None):
+                    return function(*args, **kwargs)
             outcome: tuple[Any, Exception | None] = None, None
             if is_first():
                 try:

@@ -66,11 +66,8 @@ class _Divided:
         ) -> tuple[int, list[Array]]:
             if dict(sizes)["batch"] < world().size:
                 return whole()(arguments, state, sizes, steps, commit)
-            try:
+            with world().committed():
                 return part()(arguments, state, _share(sizes, world().rank), steps, commit)
-            except BaseException as error:  # the others are waiting in the middle of a step, so nobody may catch it
-                world().fail(error)
-                raise
 
         return run
 

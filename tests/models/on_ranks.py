@@ -4,7 +4,9 @@ import os
 import pickle
 import signal
 import sys
+import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +71,23 @@ def contrastive(folder):
     model = small()
     model.compile("sgd", loss)
     return fitted(model, X, Y, batch_size=25)
+
+
+def mixed(folder):
+    """Only the last row overflows, and its rank alone could see that. The scale halves until it fits."""
+    model = lamella.Sequential([lamella.Input((6,)), layers.Dense(2, dtype="mixed_float16")])
+    model.compile(lamella.optimizers.LossScaleOptimizer("sgd", 2.0**15), "mse")
+    y = np.where(np.arange(16)[:, None] == 15, 100, floats(16, 2) / 10)
+    trained = fitted(model, X[:16], y, batch_size=16, epochs=6, shuffle=False)
+    assert 0 < int(model.optimizer.iterations) < 6
+    return trained, model.optimizer.dynamic_scale.numpy()
+
+
+def strided(folder):
+    stack = [layers.Conv2D(2, 3, 2, "same"), layers.Conv2DTranspose(1, 3, 2, "same")]
+    model = lamella.Sequential([lamella.Input((3, 2, 1)), *stack])
+    model.compile("sgd", "mse")
+    return fitted(model, X.reshape(50, 3, 2, 1), floats(50, 4, 2, 1), batch_size=25)
 
 
 def kalman(folder):
@@ -149,6 +168,27 @@ def files(folder):
     return len(rows), best.get_weights(), last.get_weights(), again
 
 
+def guarded(folder):
+    """Rank 0 alone asks for checkpoints and saves, as scripts for Horovod do."""
+    model, first = small(), rank() == 0
+    hooks = [callbacks.ModelCheckpoint(folder / "each.keras", save_freq=2)] * first
+    fitted(model, X[:48], Y[:48], batch_size=16, callbacks=hooks)
+    if first:
+        model.save(folder / "own.keras")
+    model.save_weights(folder / "joint.weights.h5")
+    return [lamella.saving.load_model(folder / name).get_weights() for name in ("each.keras", "own.keras")]
+
+
+def forked(folder):
+    """A forked worker is no rank, so the one rank that has such a worker waits for nobody."""
+    model = small(run_eagerly=True)
+    if rank() == 0 and not (child := os.fork()):
+        signal.alarm(20)
+        os._exit(int(model.predict_on_batch(X).shape != (50, 3)))
+    assert rank() or os.waitpid(child, 0)[1] == 0
+    return ()
+
+
 def resumed(folder, hook=None):
     hooks = [callbacks.BackupAndRestore(folder, 2, double_checkpoint=True), callbacks.LambdaCallback(hook)]
     return fitted(small(), X[:48], Y[:48], batch_size=16, epochs=3, callbacks=hooks, verbose=2)
@@ -174,7 +214,7 @@ def unseeded(folder):
 def mistaken(folder):
     model = small()
     own_data = raised(model.fit, X[rank() :][:48], Y[:48], batch_size=16, verbose=0)
-    other_call = raised(model.predict, X, verbose=0) if rank() else raised(model.save, folder / "alone.keras")
+    other_call = raised(model.save, folder / "alone.keras") if rank() else raised(model.predict, X, verbose=0)
     model.layers[0].rate = 0.2 + rank() / 10
     return own_data, other_call, raised(model.fit, X[:48], Y[:48], batch_size=16, verbose=0)
 
@@ -189,6 +229,20 @@ def killed(folder):
 
 def failing(folder):
     resumed(folder, lambda epoch, _: epoch == rank() == 1 and {}["no such key"])
+
+
+def interrupted(folder):
+    """Ctrl-C reaches rank 1 while it waits, and the script would go on with a message still in the air."""
+    os.sched_yield = lambda: signal.default_int_handler(signal.SIGINT, None)
+    with suppress(KeyboardInterrupt):
+        small().predict(X) if rank() else time.sleep(60)
+    os._exit(0)
+
+
+def finishing(folder):
+    """The others have reached the end of the script when rank 0 saves."""
+    if rank() == 0:
+        small().save(folder / "final.keras")
 
 
 def leaving(folder):

@@ -18,10 +18,10 @@ from tests.models import on_ranks
 pytest.importorskip("mpi4py")
 pytestmark = pytest.mark.cpu
 LIKE_ONE = {
-    2: "normalized recurrent contrastive kalman stateful streams eager edited refused files",
-    3: "normalized steered",
+    2: "normalized recurrent contrastive mixed strided kalman stateful streams eager edited refused files forked",
+    3: "normalized steered guarded",
 }
-ONLY_MANY = {2: "unseeded mistaken threads", 3: ""}
+ONLY_MANY = {2: "unseeded mistaken threads finishing", 3: ""}
 
 
 def launch(count, folder, cases):
@@ -62,16 +62,17 @@ def test_ranks_give_what_one_process_does(count, tmp_path):
     for name in LIKE_ONE[count].split():
         results, divided, warned = zip(*read(tmp_path, name, count), strict=True)
         assert_like_one(results, name, tmp_path / name)
-        assert all(divided) or name in ("kalman", "stateful", "eager"), name
+        assert all(divided) or name in ("kalman", "stateful", "eager", "forked"), name
         assert any("more ranks are no faster" in text for text in warned[0]) == (name in ("kalman", "stateful")), name
     if not ONLY_MANY[count]:
         return
     assert output.count("Epoch 1/2") == 1
+    assert lamella.saving.load_model(tmp_path / "final.keras").built
     (first, *_), (second, *_) = read(tmp_path, "unseeded", count)
     assert_same(first, second)
     for (data, call, model), *_ in read(tmp_path, "mistaken", count):
         assert "Rank 1 got other data than rank 0" in data
-        assert "Rank 0 is saving a model while rank 1 is starting an epoch" in call
+        assert "Rank 0 is starting an epoch while rank 1 is saving a model" in call
         assert "Rank 1 got other model or step" in model
     assert [threads for threads, *_ in read(tmp_path, "threads", count)] == [max(_cores() // count, 1)] * count
 
@@ -85,10 +86,13 @@ def test_a_killed_job_resumes(tmp_path):
     assert "while rank 1 is ending" in output
 
 
-def test_an_error_on_one_rank_ends_the_job(tmp_path):
-    output, code = launch(2, tmp_path, "failing")
+@pytest.mark.parametrize(
+    ("case", "error"), [("failing", "KeyError: 'no such key'"), ("interrupted", "KeyboardInterrupt")]
+)
+def test_an_error_on_one_rank_ends_the_job(case, error, tmp_path):
+    output, code = launch(2, tmp_path, case)
     assert code != 0
-    assert "KeyError: 'no such key'\nThis was on rank 1 of 2." in output
+    assert f"{error}\nThis was on rank 1 of 2." in output
 
 
 def test_without_mpiexec_there_is_one_rank():
