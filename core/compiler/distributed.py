@@ -125,6 +125,12 @@ class SharedFunction(Function):
         super().__init__(*args)
         self.variables = variables
 
+    def recheck(self, thoroughly: bool) -> None:
+        """Every variable counts as assigned, since samples may miss what one rank has since written in place."""
+        super().recheck(thoroughly)
+        for program in self._programs.values():
+            vars(program)["left"] = ()
+
     def _eagerly(self, call: Call, arrays: list[Array], streamed: int, count: int) -> Any:
         """Such code may depend on anything in its process, so what rank 0 found is what counts."""
         _meet(count, arrays)

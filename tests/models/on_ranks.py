@@ -147,6 +147,19 @@ def edited(folder):
     return losses, model.train_on_batch(x, y), model.get_weights()
 
 
+def reloaded(folder):
+    """Rank 0 alone loads a file that differs in one number, which is written in place and which no sample meets."""
+    model = lamella.Sequential([lamella.Input((6,)), layers.Dense(900)])
+    before = model.get_weights()
+    model.layers[0].kernel.assign_add(np.arange(5400).reshape(6, 900) == 4321)
+    model.save_weights(folder / "other.weights.h5")
+    model.set_weights(before)
+    model.predict(X[:16], verbose=0)
+    if rank() == 0:
+        model.load_weights(folder / "other.weights.h5")
+    return model.predict(X[:16], verbose=0)
+
+
 def refused(folder):
     model, errors = small(), []
     before, nan, label = model.get_weights(), X[:16].copy(), Y[:16].copy()

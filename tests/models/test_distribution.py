@@ -19,7 +19,7 @@ pytest.importorskip("mpi4py")
 pytestmark = pytest.mark.cpu
 LIKE_ONE = {
     2: "normalized recurrent contrastive mixed strided kalman stateful streams eager edited refused files forked",
-    3: "normalized steered guarded",
+    3: "normalized steered guarded reloaded",
 }
 ONLY_MANY = {2: "unseeded mistaken threads finishing", 3: ""}
 
