@@ -66,11 +66,8 @@ class _Divided:
         ) -> tuple[int, list[Array]]:
             if dict(sizes)["batch"] < world().size:
                 return whole()(arguments, state, sizes, steps, commit)
-            try:
+            with world().committed():
                 return part()(arguments, state, _share(sizes, world().rank), steps, commit)
-            except BaseException as error:  # the others are waiting in the middle of a step, so nobody may catch it
-                world().fail(error)
-                raise
 
         return run
 
@@ -127,6 +124,12 @@ class SharedFunction(Function):
     def __init__(self, variables: Callable[[], Sequence[Variable]], *args: Any) -> None:
         super().__init__(*args)
         self.variables = variables
+
+    def recheck(self, thoroughly: bool) -> None:
+        """Every variable counts as assigned, since samples may miss what one rank has since written in place."""
+        super().recheck(thoroughly)
+        for program in self._programs.values():
+            vars(program)["left"] = ()
 
     def _eagerly(self, call: Call, arrays: list[Array], streamed: int, count: int) -> Any:
         """Such code may depend on anything in its process, so what rank 0 found is what counts."""
