@@ -49,7 +49,7 @@ class NeuralGPUCell(Layer):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._window = tuple(self.kernel_size) if isinstance(self.kernel_size, list | tuple) else (self.kernel_size,)
-        valid = len(self._window) in (1, 2) and all(map(_at_least, self._window))
+        valid = len(self._window) in (1, 2) and all(hasattr(n, "__index__") and n > 0 for n in self._window)
         require(valid, self, "kernel_size", self.kernel_size, "a positive integer, or a pair of them")
         require_count(self, "filters", self.filters, 3 if self.diagonal else 1)
         require_count(self, "num_layers", self.num_layers)
@@ -154,10 +154,6 @@ class NeuralGPU(NeuralGPUCell):
             (state, total), _ = ops.scan(step, start, valid.T)
         self._penalize(total, valid, ops.sum(valid, 1), state, training)
         return as_tensor(state)
-
-
-def _at_least(value: Any, least: int = 1) -> bool:
-    return hasattr(value, "__index__") and value >= least
 
 
 def _only(condition: Tensor, x: Tensor, otherwise: Any = 0) -> Tensor:

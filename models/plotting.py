@@ -12,6 +12,7 @@ import numpy as np
 from lamella.core import tree
 from lamella.core.errors import require
 from lamella.core.extras import optional
+from lamella.core.ranks import on_first
 from lamella.layers.calling import shapes_of
 
 FONT, LETTER, LINE, GAP = 10, 6.1, 13, 36  # in points; the font's letters are all equally wide
@@ -138,6 +139,7 @@ def plot_model(
     return {"png": display.Image, "svg": display.SVG}[kind](path.read_bytes()) if display and kind != "pdf" else None
 
 
+@on_first("plotting")
 def save_figure(who: str, figure: Any, to_file: str | os.PathLike[str], dpi: int) -> tuple[Path, str]:
     """Gives the path and the format. In an SVG, text stays text."""
     path = Path(to_file).expanduser()

@@ -23,6 +23,7 @@ from lamella.core.graph.symbolic import KerasTensor
 from lamella.core.graph.trace import Trace
 from lamella.core.ledger import Ledger
 from lamella.core.naming import numbered
+from lamella.core.ranks import on_first
 from lamella.core.sparse import densified
 from lamella.core.state import using
 from lamella.core.tensor import Spec, Tensor
@@ -40,6 +41,7 @@ from lamella.models.saving.durable import replacing
 OPSET = 18
 
 
+@on_first("exporting")
 def export(model: Model, filepath: str | os.PathLike[str], signature: Any, opset: int | None) -> None:
     newest, opset = optional("onnx.defs", "onnx").onnx_opset_version(), OPSET if opset is None else opset
     require(opset in range(OPSET, newest + 1), "export", "opset_version", opset, f"one from {OPSET} to {newest}")

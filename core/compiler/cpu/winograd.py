@@ -238,9 +238,7 @@ class Winograd(Contraction):
 
     def matrices(self, part: int) -> list[Matrix]:
         filters = ((x.positions in self.parts[part], _filter(x.window)) for x in self.slides)
-        return [
-            inputs if part == LEFT else pair if by_position else taps for by_position, (inputs, pair, taps) in filters
-        ]
+        return [inputs if part == LEFT else pair if slides else taps for slides, (inputs, pair, taps) in filters]
 
     def by_point(self, mixes: Scalar) -> Block:
         points = grid(*(range(x.products) for x in self.slides))
