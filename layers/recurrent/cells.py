@@ -95,7 +95,7 @@ class Cell(Layer, _Settings):
 
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
         self._check_step(inputs)
-        like = [Tensor((inputs.shape[0], *self._state_shape), self.dtype)] * len(listed(self.state_size))
+        like = [Tensor((inputs.shape[0], *self._state_shape), self.compute_dtype)] * len(listed(self.state_size))
         before = fitted_state(self, states, like, exact=True)
         masks = (_held.get({}).get(self) or self.draw_masks(inputs.shape[0])) if training else ([], [])
         after = self.step(inputs, before, *masks)
