@@ -12,6 +12,7 @@ from lamella.core.config import Configurable
 from lamella.core.convert import as_tensor, with_mask
 from lamella.core.dims import same, same_shape, static
 from lamella.core.errors import ShapeError, require
+from lamella.core.precision import full_precision
 from lamella.core.tensor import Tensor
 from lamella.layers.calling import listed_inputs
 from lamella.layers.constraints import ConstraintLike
@@ -52,7 +53,8 @@ class Attending(Layer, _Settings):
             ahead = ops.arange(scores.shape[-1]) - ops.arange(scores.shape[-2])[:, None]
             masks = [*masks, ahead <= 0 if causal else None, abs(ahead) < window if window else None]
         given = [mask for mask in masks if mask is not None]
-        return masked_softmax(scores, reduce(ops.logical_and, given) if given else None, axes)
+        weights = masked_softmax(scores, reduce(ops.logical_and, given) if given else None, axes)
+        return as_tensor(weights, self._half)  # the scores are not rounded, since products of vectors overflow early
 
     def _dropped(self, weights: Tensor, training: Any) -> Tensor:
         return random.dropout(weights, self.dropout, seed=self.seed_generator) if training and self.dropout else weights
@@ -128,7 +130,7 @@ class Attention(Unprojected):
     def _scores(self, query: Tensor, key: Tensor) -> Any:
         scale = 1 if self.scale is None else self.scale
         if self.score_mode == "dot":
-            return query @ ops.swapaxes(key, -1, -2) * scale
+            return full_precision(query) @ ops.swapaxes(key, -1, -2) * scale
         return self.concat_score_weight * ops.sum(ops.tanh(_pair_sums(query, key) * scale), -1)
 
 
@@ -261,7 +263,7 @@ class Projected(Attending):
         rows = "abcdefghij"[: query.ndim]  # the last is the heads'
         columns = "".join(letter.upper() if axis in attended else letter for axis, letter in enumerate(rows))
         pairs = "".join([*filter(str.islower, columns), *(side[a] for side in (rows, columns) for a in attended)])
-        scores = ops.einsum(f"{rows}z,{columns}z->{pairs}", q * q.shape[-1] ** -0.5, k)
+        scores = ops.einsum(f"{rows}z,{columns}z->{pairs}", full_precision(q) * q.shape[-1] ** -0.5, k)
         masks.append(None if attention_mask is None else self._fitted(attention_mask, scores, count))
         weights = self._weights(scores, masks, use_causal_mask, self.sliding_window, last)
         if "averages" in self._habits or ("averages unless scored" in self._habits and not return_attention_scores):

@@ -74,6 +74,8 @@ class Subtract(Merge):
 class Average(Merge):
     """The mean of a list of tensors."""
 
+    _precise = True
+
     def _merge(self, xs: list[Tensor], masks: list[Any]) -> Any:
         return reduce(ops.add, xs) / len(xs)
 

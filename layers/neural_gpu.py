@@ -94,7 +94,7 @@ class NeuralGPUCell(Layer):
     def _step(self, state: Tensor, valid: Tensor, training: bool, zero_padding: bool) -> tuple[Tensor, Tensor]:
         """The next state, and each example's total saturation, which is 0 unless it is a loss."""
         gate, squash = (_hard_gate, _hard_tanh) if self.diagonal else (saturating_sigmoid, ops.tanh)
-        cost = ops.zeros(state.shape[:1], state.dtype)
+        cost = ops.zeros(state.shape[:1], self.dtype)
         state = self._dropped(state, training and not self.diagonal)
         for reset, update, candidate in self.grus:
             z_r, z_u = _convolve(state, *reset), _convolve(state, *update)
@@ -104,7 +104,7 @@ class NeuralGPUCell(Layer):
             state = _only(valid, state) if zero_padding else state
             if self._penalizes(training):
                 excess: Any = sum(ops.relu(abs(z) - SATURATION_LIMIT) for z in (z_r, z_u, z_c))
-                cost += ops.sum(_only(valid, excess), range(1, state.ndim))
+                cost += ops.sum(ops.cast(_only(valid, excess), self.dtype), range(1, state.ndim))
         return state, cost
 
     def _dropped(self, x: Tensor, active: bool) -> Tensor:
@@ -149,7 +149,7 @@ class NeuralGPU(NeuralGPUCell):
             new, cost = self._step(state, valid, training, self.zero_padding)
             return (_only(active, new, state), total + _only(active, cost)), None
 
-        start = _only(valid, x) if self.zero_padding else x, ops.zeros(x.shape[:1], x.dtype)
+        start = _only(valid, x) if self.zero_padding else x, ops.zeros(x.shape[:1], self.dtype)
         if self.recompute and current.tapes:  # with no gradient to take, no state needs keeping
             _, (state, total) = ops.recurrent(lambda _, carry, active: step(carry, active), (), start, valid.T)
         else:

@@ -5,8 +5,9 @@ from typing import Any, TypeAlias
 
 from lamella.core import ops
 from lamella.core.config import Configurable, Registry
-from lamella.core.convert import TensorLike
+from lamella.core.convert import TensorLike, as_tensor
 from lamella.core.errors import require
+from lamella.core.precision import full_precision
 
 RegularizerLike: TypeAlias = Any
 """A regularizer, its name, a function from a tensor to a scalar, or None."""
@@ -31,11 +32,11 @@ class _Penalty(Regularizer):
             require(valid, self, name, factor, "a number of at least 0")
 
     def __call__(self, x: TensorLike) -> Any:
-        measures = {"l1": ops.absolute, "l2": ops.square}
+        x, measures = full_precision(as_tensor(x)), {"l1": ops.absolute, "l2": ops.square}
         terms = (
             factor * ops.sum(measure(x)) for name, measure in measures.items() if (factor := getattr(self, name, 0))
         )
-        return ops.convert_to_tensor(sum(terms, 0.0))
+        return as_tensor(sum(terms, 0.0))
 
 
 @registry.add

@@ -23,7 +23,7 @@ class Storing(Holder):
 
     def _note_call(self, inputs: Any, named: Mapping[str, Any]) -> None:
         if "_build_record" not in vars(self):
-            dtypes = [getattr(x, "dtype", None) for x in tree.flatten(inputs)]
+            dtypes = [working(getattr(x, "dtype", "")) for x in tree.flatten(inputs)]
             enough = all(dtypes) and named.keys() - {"training", "mask"} == set(list(named)[:1])
             vars(self)["_build_record"] = {"input_shape": shapes_of(inputs), "dtypes": dtypes} if enough else {}
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import wraps
 from typing import Any, Self
 
+from lamella.core.dtypes import working
 from lamella.core.graph.symbolic import KerasTensor
 from lamella.layers.calling import shapes_of, with_masks
 from lamella.layers.inputs import Input, InputLayer
@@ -83,7 +84,7 @@ class Sequential(Model):
 
     def build(self, input_shape: Any = None, dtype: Any = None) -> None:
         if not self._tensors and isinstance(input_shape, tuple | list) and not isinstance(input_shape[0], tuple | list):
-            tensors = [Input(input_shape[1:], dtype=dtype)]
+            tensors = [Input(input_shape[1:], dtype=working(dtype))]
             for layer in self._layers:
                 tensors.append(layer(tensors[-1]))
             self._tensors = tensors

@@ -53,12 +53,12 @@ class LossScaleOptimizer(Optimizer):
             idle = key in self._parameters and value == self._parameters[key].default
             require(idle, self, key, value, "it to be given to the inner optimizer")
         inner.loss_scale_factor = None
-        self.inner_optimizer: Optimizer = inner
         self.initial_scale, self.dynamic_growth_steps = initial_scale, dynamic_growth_steps
         # Keras's files hold a step count and a rate for it, both always 0.
         self._unused = [self._create(0, (), dtype, False, None) for dtype in ("int64", "float32")]
         self.step_counter = self._create(0, (), "int32", False, "step_counter")
         self.dynamic_scale = self._create(initial_scale, (), "float32", False, "dynamic_scale")
+        self.inner_optimizer: Optimizer = inner
 
     def __getattr__(self, name: str) -> Any:
         """The step count, the slots and the like are the inner optimizer's."""
@@ -66,11 +66,19 @@ class LossScaleOptimizer(Optimizer):
             raise AttributeError(name)
         return getattr(self.inner_optimizer, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """So are settings such as `momentum`, which a callback may change."""
+        inner = vars(self).get("inner_optimizer")
+        if inner and name in vars(inner) and name not in vars(self) and not name.startswith("_"):
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def scale_loss(self, loss: TensorLike) -> Any:
         loss = as_tensor(full_precision(loss))
         check_finite(loss, "The loss")
         vars(self)["_has_scaled"] = True
-        return loss * self.dynamic_scale
+        return self.inner_optimizer.scale_loss(loss) * self.dynamic_scale
 
     def apply(self, grads: Sequence[TensorLike], trainable_variables: Sequence[Variable] | None = None) -> None:
         if not vars(self).get("_has_scaled"):

@@ -43,8 +43,9 @@ def dot_product_attention(
             "expected (B, T, N, H), (B, S, K, H) and (B, S, K, any), where K divides N."
         )
     k, v = (x if x.shape[2] == q.shape[2] else repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+    q = full_precision(q)  # 16 bits may hold neither the unscaled scores, nor a bias such as -1e9
     factor = rsqrt(as_tensor(q.shape[3], q.dtype)) if scale is None else as_tensor(scale, q.dtype)
-    scores = einsum("btnh,bsnh->bnts", full_precision(q), k) * factor  # unscaled, they could overflow 16 bits
+    scores = einsum("btnh,bsnh->bnts", q, k) * factor
     if bias is not None:
         scores += p.Broadcast(scores.shape)(as_tensor(bias, q.dtype))
     if attn_logits_soft_cap is not None:
@@ -53,6 +54,5 @@ def dot_product_attention(
     if is_causal:
         earlier = arange(k.shape[1]) <= arange(q.shape[1])[:, None]
         seen = earlier if seen is None else seen & earlier
-    least = np.finfo(scores.dtype).min / 2
-    weights = softmax(scores) if seen is None else p.only(seen, softmax(where(seen, scores, least)))
+    weights = softmax(scores) if seen is None else p.only(seen, softmax(where(seen, scores, np.finfo(q.dtype).min / 2)))
     return einsum("bnts,bsnh->btnh", p.cast(weights, v.dtype), v)

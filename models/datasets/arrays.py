@@ -9,6 +9,7 @@ from lamella.core import ops
 from lamella.core.convert import as_tensor
 from lamella.core.device import Array
 from lamella.core.errors import ShapeError, require
+from lamella.core.precision import full_precision
 from lamella.core.random import new_seed
 from lamella.models.datasets.dataset import Dataset
 
@@ -53,7 +54,7 @@ def pad_sequences(
 def normalize(x: Any, axis: int | None = -1, order: float = 2) -> Any:
     """`x` over its norm along `axis`. Zeros stay zeros."""
     if hasattr(x, "numpy"):
-        x = as_tensor(x)
+        x = full_precision(as_tensor(x))
         require(1 <= order < np.inf, "normalize", "order", order, "a finite number of at least 1, for a tensor")
         power = ops.sum(abs(x) ** order, axis, keepdims=True)
         return x / ops.where(power == 0, 1, power) ** (1 / order)

@@ -5,6 +5,7 @@ from typing import Any
 
 from lamella.core import ops
 from lamella.core.convert import TensorLike, as_tensor, floating
+from lamella.core.precision import full_precision
 from lamella.core.tensor import Tensor
 from lamella.models.metrics.base import Mean, registry
 from lamella.optim import formulas
@@ -28,7 +29,7 @@ def categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
 @registry.add
 def sparse_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tensor:
     """Whether the class with the highest score is the label."""
-    (y_pred,) = floating(y_pred)
+    (y_pred,) = floating(full_precision(y_pred))
     classes = formulas.labels("sparse_categorical_accuracy", y_true, y_pred)
     return ops.cast(classes == ops.argmax(y_pred, -1), y_pred.dtype)
 
@@ -36,7 +37,7 @@ def sparse_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike) -> Tenso
 @registry.add
 def sparse_top_k_categorical_accuracy(y_true: TensorLike, y_pred: TensorLike, k: int = 5) -> Tensor:
     """Whether fewer than `k` classes score higher than the true one."""
-    (y_pred,) = floating(y_pred)
+    (y_pred,) = floating(full_precision(y_pred))
     classes = formulas.labels("sparse_top_k_categorical_accuracy", y_true, y_pred)
     true = ops.one_hot(classes, y_pred.shape[-1], dtype="bool")
     score = ops.sum(ops.where(true, y_pred, 0), -1, keepdims=True)

@@ -5,6 +5,7 @@ import pytest
 
 import lamella
 from lamella import ops, tree
+from lamella.core.compiler import hot
 from tests.core.op_table import CASES
 from tests.helpers import assert_close, floats
 
@@ -43,6 +44,22 @@ def test_formulas_with_large_terms_do_not_overflow(run):
     found = run(lambda x: [ops.mean(x), ops.var(x), ops.norm(x[:2]), ops.logsumexp(0 * x), ops.softmax(0 * x)[0]], x)
     assert {y.dtype for y in found} == {"float16"}
     np.testing.assert_allclose(np.float32(found), [301, 1, np.hypot(300, 302), np.log(8e4), 1 / 8e4], 2e-3)
+
+
+def test_attention_takes_a_bias_beyond_float16(run):
+    x, bias = floats(1, 2, 1, 4).astype("float16"), np.float32([[0, -1e9], [-1e9, -1e9]])
+    found = run(lambda x, bias: ops.dot_product_attention(x, x, x, bias), x, bias)
+    assert_close(found[0], np.stack([x[0, 0], x[0].mean(0)]), 1e-3)
+
+
+@each_half
+def test_eager_calls_that_compile_keep_their_type_and_values(half, monkeypatch):
+    x, kernel = ops.array(floats(2, 4, 4, 3), half), ops.array(floats(3, 3, 3, 2), half)
+    expected = ops.silu(x), ops.var(x), ops.conv(x, kernel)
+    monkeypatch.setattr(hot, "COMPILING_WORK", 0)
+    found = ops.silu(x), ops.var(x), ops.conv(x, kernel)
+    assert {y.dtype for y in found} == {half}
+    assert_close(found, expected, 1e-2)
 
 
 def test_promotion():

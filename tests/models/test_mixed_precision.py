@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -170,6 +171,40 @@ def test_the_wrapper_stands_for_its_optimizer():
             optimizers.LossScaleOptimizer(**{"inner_optimizer": "sgd"} | wrong)
 
 
+def test_a_callback_sets_the_inner_optimizer():
+    with mixed("float16"):
+        model = line(0.0)
+    model.compile(optimizers.SGD(1.0, 0.5), "mae", loss_weights=0.25, run_eagerly=True)
+
+    def begin(*_):
+        model.optimizer.momentum, model.optimizer.loss_scale_factor = 0.25, 2.0
+
+    callbacks = lamella.callbacks.LambdaCallback(begin), lamella.callbacks.LearningRateScheduler(lambda n: 0.5**n)
+    model.fit(np.ones((1, 1)), np.full((1, 1), 9), epochs=2, verbose=0, callbacks=callbacks)
+    assert model.get_weights()[0].item() == 0.25 + (0.25 * 0.25 + 0.5 * 0.25)
+
+
+@each_way
+def test_a_skipped_step_leaves_no_trace(eagerly):
+    def state_after(gradients, scaled):
+        rate = optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
+        inner = optimizers.Nadam(rate, weight_decay=0.1, clipnorm=1.0, use_ema=True, gradient_accumulation_steps=2)
+        outer, w = optimizers.LossScaleOptimizer(inner) if scaled else inner, lamella.Variable(floats(3))
+        outer.build([w])
+
+        def step(gradient):
+            outer.apply([gradient * outer.scale_loss(1.0)], [w])
+
+        step = step if eagerly else lamella.jit(step)
+        for gradient in gradients:
+            step(gradient)
+        outer.finalize_variable_values([w])
+        return [w, *inner.variables]
+
+    finite = floats(5, 3, seed=1)
+    assert_close(state_after(np.insert(finite, [0, 1, 4], np.inf, 0), True), state_after(finite, False), 1e-6)
+
+
 def test_autocast_of_inputs_and_variables():
     class Probe(layers.Layer):
         def build(self, shape):
@@ -195,6 +230,66 @@ def test_statistics_and_losses_are_taken_in_float32():
     assert_close(lamella.losses.SparseCategoricalCrossentropy()([0], ops.softmax(logits)), 30)
     assert_close(lamella.losses.binary_crossentropy([[0.0]], ops.sigmoid(logits[:, 1:]))[0], 30)
     assert_close(lamella.metrics.MeanSquaredError()([[0, 0]], 100 * logits), 4.5e6)
+
+
+LARGE_TERMS = {
+    "average": (layers.Average, [np.full((1, 2), 6e4)] * 2),
+    "activity": (partial(layers.ActivityRegularization, 1e-8, 1e-3), np.full((1, 2), 300.0)),
+    "attention": (layers.Attention, [300 * floats(1, 3, 4)] * 2),
+    "heads": (partial(layers.MultiHeadAttention, 1, 4), *[1000 * floats(1, 3, 4)] * 2),
+    "saturation": (partial(layers.NeuralGPU, 8, diagonal=True, saturation_weight=1.0), 4 * floats(64, 8, 8)),
+}
+
+
+@pytest.mark.parametrize("row", LARGE_TERMS.values(), ids=LARGE_TERMS)
+def test_terms_beyond_float16_spoil_no_output_or_penalty(row):
+    def results(policy):
+        lamella.utils.set_random_seed(0)
+        layer = row[0](dtype=policy)
+        return layer(*row[1:], training=True), [ops.log(loss) for loss in layer.losses]
+
+    (y, penalties), expected = results("mixed_float16"), results("float32")
+    assert y.dtype == "float16"
+    assert_close([ops.norm(expected[0] - y) / ops.norm(expected[0]), penalties], [0, expected[1]], 1e-2)
+
+
+@each_way
+def test_a_float32_model_takes_data_in_float16_as_in_float32(eagerly):
+    def results(dtype):
+        lamella.utils.set_random_seed(0)
+        x, y, weights = (np.float16(9000 * abs(a)).astype(dtype) for a in (floats(8, 3), floats(8, 1), floats(8)))
+        model = lamella.Sequential([layers.Normalization(), layers.Dense(1)])
+        model.layers[0].adapt(x)
+        first = model(x)
+        assert model.input.dtype == "float32"  # an exported file would otherwise take float16 alone
+        model.compile("adam", "mse", weighted_metrics=["mae"], run_eagerly=eagerly)
+        logs = model.fit(x, y, sample_weight=weights, verbose=0).history
+        hits = lamella.metrics.sparse_categorical_accuracy(np.zeros(8), x)
+        return first, logs, model.predict(x, verbose=0), hits, lamella.utils.normalize(ops.array(x))
+
+    assert_same(results("float16"), results("float32"))
+
+
+@each_half
+def test_sparse_inputs_stay_sparse_through_dropout(half):
+    x = np.where(floats(8, 30) > 1, floats(8, 30, seed=1), 0)
+    sparse, dense = (
+        layers.Dropout(0.3, seed=0, dtype=f"mixed_{half}")(given, training=True)
+        for given in (pytest.importorskip("scipy.sparse").csr_array(x), x)
+    )
+    assert (type(sparse), sparse.dtype) == (lamella.SparseTensor, half)
+    assert_close(sparse.numpy(), dense, 0)
+
+
+@each_half
+def test_an_onnx_file_rounds_as_the_model_does(half, tmp_path):
+    runtime, x = pytest.importorskip("onnxruntime"), floats(3, 2, 2)
+    with mixed(half):
+        model = Opaque(last="float32")
+    expected = model(x)
+    model.export(tmp_path / "m.onnx", format="onnx")
+    session = runtime.InferenceSession(tmp_path / "m.onnx")
+    assert_close(session.run(None, {session.get_inputs()[0].name: x}), [expected], 1e-6)
 
 
 def test_what_16_bits_would_spoil_is_refused():
@@ -235,12 +330,12 @@ def test_files_keep_the_policy_and_the_scale(half, scaled, tmp_path):
 
 
 class Opaque(lamella.Model):
-    def __init__(self):
+    def __init__(self, last=None):
         super().__init__()
-        self.inner = layers.LSTM(2)
+        self.inner, self.last = layers.LSTM(2), layers.Activation("linear", dtype=last)
 
     def call(self, x):
-        return self.inner(x)
+        return self.last(self.inner(x))
 
 
 def test_a_file_and_not_the_global_policy_decides(tmp_path):
