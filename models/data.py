@@ -184,7 +184,7 @@ def _classes_only_after(y: Array, cut: int) -> list[int]:
     if y.size > len(y):
         new = y[cut:].any(0) & ~y[:cut].any(0)
         return np.flatnonzero(new).tolist() if new.any() and ((y == 0) | (y == 1)).all() else []
-    if not 0 <= y.min() <= y.max() <= len(y) / 2 or ((labels := y.ravel().astype(int)) != y.ravel()).any():
+    if not 0 <= y.min() <= y.max() <= np.float64(len(y) / 2) or ((labels := y.ravel().astype(int)) != y.ravel()).any():
         return []
     counts = np.bincount(labels)
     new = (counts > 0) & (np.bincount(labels[:cut], minlength=len(counts)) == 0)

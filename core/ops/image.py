@@ -13,6 +13,7 @@ from lamella.core.dims import Dim, Size, assume_nonnegative, product, same, stat
 from lamella.core.dtypes import is_float, limits
 from lamella.core.errors import ShapeError, require
 from lamella.core.graph.symbolic import deferrable
+from lamella.core.precision import full_precision
 from lamella.core.tensor import Tensor
 
 KERNELS: dict[str, tuple[int, Any]] = {
@@ -171,7 +172,7 @@ def affine_transform(
     """
     check_warping("affine_transform", interpolation, fill_mode)
     batch, restore = as_batch("affine_transform", images, data_format)
-    (t,) = floating(transform)
+    (t,) = floating(full_precision(transform))
     fits = t.ndim in (1, 2) and same(t.shape[-1], 8)
     if not (fits and (t.ndim == 1 or t.shape[0] == 1 or same(t.shape[0], batch.shape[0]))):
         raise ShapeError(

@@ -22,6 +22,9 @@ from lamella.core.tensor import Tensor
 
 def check_range(values: Tensor, count: Size, who: str, fix: str, wrap: bool = False) -> None:
     """Raises unless every value is a whole number below `count`, and at least 0 (with `wrap`, `-count`)."""
+    if exact := {"float16": 2048, "bfloat16": 256}.get(values.dtype):
+        merged = f"as a {values.dtype}, which merges whole numbers from {exact} on.\nPass integers."
+        p.check(~(abs(values) >= exact), values, lambda value: OutOfRangeError(f"{who} {value} {merged}"))
     low = -count if wrap else 0
     valid = (values >= low) & (values < count)
     if is_float(values.dtype):

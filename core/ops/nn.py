@@ -13,7 +13,7 @@ from lamella.core.graph.symbolic import deferrable
 from lamella.core.ops import reductions
 from lamella.core.ops.arithmetic import erf, exp, expm1, log, log1p, stop_gradient, tanh, where
 from lamella.core.ops.shapes import Axes, as_axis, expand_dims, moveaxis, reshape
-from lamella.core.precision import in_full_precision
+from lamella.core.precision import full_precision, in_full_precision
 from lamella.core.tensor import Tensor
 
 
@@ -101,6 +101,7 @@ def softsign(x: TensorLike) -> Tensor:
 
 
 @deferrable
+@in_full_precision
 @compiled_when_hot(12)
 def gelu(x: TensorLike, approximate: bool = True) -> Tensor:
     """`x` times the normal distribution function of `x`, or its approximation by `tanh`."""
@@ -143,7 +144,7 @@ def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
 def one_hot(x: TensorLike, num_classes: Any, axis: int = -1, dtype: Any = None, sparse: bool = False) -> Tensor:
     """Marks class `x` along a new axis. A class out of range marks none."""
     require(not sparse, "one_hot", "sparse", sparse, "False: its result is dense")
-    marks = expand_dims(as_tensor(x), -1) == p.Iota(num_classes, "int32")()
+    marks = expand_dims(full_precision(as_tensor(x)), -1) == p.Iota(num_classes, "int32")()
     return moveaxis(p.cast(marks, standardize_dtype(dtype)), -1, axis)
 
 

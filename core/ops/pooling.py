@@ -17,7 +17,7 @@ from lamella.core.ops.convolution import PerAxis, from_channels_last, is_same, p
 from lamella.core.ops.creation import arange, ones
 from lamella.core.ops.indexing import gather, pad
 from lamella.core.ops.shapes import expand_dims, reshape
-from lamella.core.precision import in_full_precision
+from lamella.core.precision import full_precision, in_full_precision
 from lamella.core.tensor import Tensor
 
 
@@ -99,14 +99,15 @@ def average_pool(
     data_format: str | None = None,
 ) -> Tensor:
     """The mean of each window of `(batch, *space, channels)`. Padding does not count."""
-    x = spatial_input("average_pool", floating(inputs)[0], data_format)
+    (given,) = floating(inputs)
+    x = spatial_input("average_pool", full_precision(given), data_format)
     (window, steps), same = _geometry("average_pool", x, pool_size, strides), is_same("average_pool", padding)
 
     def total(x: Tensor) -> Tensor:
         return _pool(reductions.sum, x, window, steps, same, None)
 
     count = total(ones((1, *x.shape[1:-1], 1), x.dtype)) if same else product(window)
-    return from_channels_last(total(x) / count, data_format)
+    return from_channels_last(as_tensor(total(x) / count, given.dtype), data_format)
 
 
 def align_mask(mask: TensorLike, x: Tensor) -> Tensor:

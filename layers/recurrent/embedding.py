@@ -67,8 +67,6 @@ class Embedding(Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         ids = as_tensor(inputs)
-        exact = ids.dtype not in HALVES or self.input_dim <= {"float16": 2048, "bfloat16": 256}[ids.dtype]
-        require(exact, self, "inputs.dtype", ids.dtype, "integers: 16-bit floats merge large ids")
         if ITEMSIZE[ids.dtype] < 4 and ids.dtype not in HALVES:
             ids = ops.cast(ids, "int32")
         check_range(

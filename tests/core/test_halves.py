@@ -46,6 +46,14 @@ def test_formulas_with_large_terms_do_not_overflow(run):
     np.testing.assert_allclose(np.float32(found), [301, 1, np.hypot(300, 302), np.log(8e4), 1 / 8e4], 2e-3)
 
 
+def test_windows_cubes_and_positions_are_taken_in_float32(run):
+    assert_close(run(lambda x: ops.average_pool(x, 2), np.full((1, 2, 1), 6e4, "float16")), np.full((1, 1, 1), 6e4))
+    assert_close(run(lamella.grad(lambda x: ops.sum(ops.gelu(x))), np.float16([300, -300])), np.array([1, 0]))
+    assert_close(run(lambda x: ops.sum(ops.one_hot(x, 3000)), np.float16([2048])), 1)
+    image, identity = floats(1, 3000, 1), np.float16([1, 0, 0, 0, 1, 0, 0, 0])
+    assert_close(run(ops.image.affine_transform, image, identity), image)
+
+
 def test_attention_takes_a_bias_beyond_float16(run):
     x, bias = floats(1, 2, 1, 4).astype("float16"), np.float32([[0, -1e9], [-1e9, -1e9]])
     found = run(lambda x, bias: ops.dot_product_attention(x, x, x, bias), x, bias)

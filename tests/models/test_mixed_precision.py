@@ -11,8 +11,9 @@ import pytest
 
 import lamella
 from lamella import layers, mixed_precision, ops, optimizers, tree
-from lamella.core.errors import NonFiniteError
+from lamella.core.errors import NonFiniteError, OutOfRangeError
 from lamella.models import clone_model, load_model
+from lamella.models.data import Data
 from tests.helpers import assert_close, assert_same, classifier, floats, labelled, line
 from tests.models.test_round_trips import OWN, SHARED, around
 
@@ -298,8 +299,10 @@ def test_what_16_bits_would_spoil_is_refused():
     model.compile("ekf", "mse")
     with pytest.raises(ValueError, match="computes in bfloat16"):
         model.fit(floats(4, 1), floats(4, 1), verbose=0)
-    with pytest.raises(ValueError, match="merge large ids"):
-        layers.Embedding(3000, 2)(ops.array([2049], "float16"))
+    for layer in layers.Embedding(3000, 2), layers.CategoryEncoding(3000, "one_hot"):
+        assert_same(layer(np.float16([2047])), layer(np.int32([2047])))
+        with pytest.raises(OutOfRangeError, match="merges whole numbers"):
+            layer(np.float16([2049]))
     with pytest.raises(ValueError, match="mixed_float16"):
         layers.Dense(1, dtype="float16")
 
@@ -406,3 +409,9 @@ def test_a_weight_in_16_bits_is_saved(half, tmp_path):
 def test_ml_dtypes_is_imported_only_for_bfloat16():
     code = "import sys, lamella; assert 'ml_dtypes' not in sys.modules; lamella.ops.ones(1, 'bfloat16') * 2"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_many_float16_labels_are_split_with_no_warning():
+    labels = np.zeros(200_000, "float16")
+    assert Data(labels, labels).split(0.5) == (range(100_000), range(100_000, 200_000))
