@@ -22,7 +22,7 @@ from lamella.core.dtypes import NAMES, standardize_dtype
 from lamella.core.errors import EagerWarning, NeedsSize, NeedsValue, ShapeError, Untraceable
 from lamella.core.state import current
 from lamella.core.tensor import Spec, Tensor
-from lamella.core.variable import Variable, transaction
+from lamella.core.variable import Variable, reading, transaction
 
 Ready: TypeAlias = tuple[Program, Sizes] | None
 """A program and the sizes to run it with, or None to run eagerly."""
@@ -137,7 +137,7 @@ class Function:
             else:
                 constants.append(_Constant(position, leaf))
         shapes = [(len(x) // count, *x.shape[1:]) if i < streamed else x.shape for i, x in enumerate(arrays)]
-        kind = structure, current.device, *constants, *[(x.dtype, x.ndim) for x in arrays]
+        kind = structure, current.device, reading.dtype, *constants, *[(x.dtype, x.ndim) for x in arrays]
 
         def call(tensors: list[Tensor]) -> Any:
             given, fixed = iter(tensors), {constant.position: constant.value for constant in constants}

@@ -415,3 +415,18 @@ def test_ml_dtypes_is_imported_only_for_bfloat16():
 def test_many_float16_labels_are_split_with_no_warning():
     labels = np.zeros(200_000, "float16")
     assert Data(labels, labels).split(0.5) == (range(100_000), range(100_000, 200_000))
+
+
+def test_a_jitted_function_reads_weights_in_the_type_of_the_layer_that_calls_it():
+    weight = lamella.Variable(np.ones(2, "float32"))
+    doubled = lamella.jit(lambda: weight * 2)
+    seen = []
+
+    class Caller(lamella.Layer):
+        def call(self, x):
+            seen.append(doubled().dtype)
+            return x
+
+    assert doubled().dtype == "float32"
+    Caller(dtype="mixed_float16")(np.ones(2))
+    assert seen[-1] == "float16"
