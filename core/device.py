@@ -1,5 +1,6 @@
 """Where arrays live: NumPy on the CPU, CuPy on a GPU."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
@@ -47,6 +48,21 @@ def device(name: str) -> AbstractContextManager[None]:
     return using(device=name)
 
 
+def follower() -> Callable[[], None]:
+    """A function that puts a new thread on this one's device, GPU and stream."""
+    name, choices = current.device, []
+    if name != "cpu":
+        cuda = array_module(name).cuda
+        choices = [cuda.Device(), cuda.get_current_stream()]
+
+    def follow() -> None:
+        current.device = name
+        for choice in choices:
+            choice.use()
+
+    return follow
+
+
 def backend() -> str:
     return "lamella"
 
@@ -65,9 +81,12 @@ def to_device(array: Array) -> Array:
     if current.device == "cpu":
         return to_host(array)
     cupy = array_module(current.device)
+    if isinstance(array, np.ndarray | np.generic) and not array.ndim:
+        return cupy.asarray(array.reshape(1))[0]  # CuPy would fill in a scalar, and take -0.0 for 0
     if not isinstance(array, np.ndarray) or array.nbytes <= MOST_PINNED:
         return cupy.asarray(array)  # from the host, it goes through a pinned buffer, with no wait
     (copy := cupy.empty(array.shape, array.dtype)).set(array)
+    cupy.cuda.get_current_stream().synchronize()  # if its owner pinned the array, it is still being read
     return copy
 
 

@@ -61,19 +61,22 @@ class Tensor(Concrete):
             raise NeedsValue("A traced tensor has no value. Use `ops` on it, or set LAMELLA_EAGER=1.")
         return self.array
 
+    def _placed(self) -> Array:
+        """One made from host data stays there until it is used, but belongs to the current device."""
+        return to_device(array) if isinstance(array := self._known(), np.ndarray) else array
+
     def __dlpack__(self, **options: Any) -> Any:
         """Shares the memory, which must not be written to. A view is copied: not every reader takes its strides."""
-        array = self._known()
-        if not (
-            array.flags.c_contiguous and min(array.strides, default=0) >= 0 and getattr(array.flags, "writeable", 1)
-        ):
-            if options.get("copy") is False:
-                raise BufferError("This tensor is a view, and cannot be exported with copy=False.")
-            array = array.copy()
+        array, copy = self._placed(), options.get("copy")
+        plain = array.flags.c_contiguous and min(array.strides, default=0) >= 0 and getattr(array.flags, "writeable", 1)
+        if copy is False and not (plain and array is self.array):
+            raise BufferError("This tensor is a view or on another device, and cannot be exported with copy=False.")
+        if copy or not plain:
+            array, options = array.copy(), options | {"copy": None}  # CuPy refuses to copy within a GPU
         return array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self._known().__dlpack_device__()
+        return self._placed().__dlpack_device__()
 
     def __repr__(self) -> str:
         values = "traced" if self.array is None else np.array2string(self.numpy(), separator=", ")

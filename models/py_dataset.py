@@ -7,6 +7,7 @@ from itertools import count, islice
 from numbers import Integral
 from typing import Any
 
+from lamella.core.device import follower
 from lamella.core.errors import require
 
 
@@ -56,7 +57,7 @@ def fetched(dataset: PyDataset, indices: Iterable[int]) -> Generator[tuple[int, 
     if dataset.workers <= 1:
         yield from ((index, dataset[index]) for index in indices)
         return
-    pool = ThreadPoolExecutor(dataset.workers, "lamella-data")
+    pool = ThreadPoolExecutor(dataset.workers, "lamella-data", follower())
     try:
         jobs = ((index, pool.submit(dataset.__getitem__, index)) for index in indices)
         ahead = deque(islice(jobs, dataset.max_queue_size))

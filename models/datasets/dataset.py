@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from lamella.core import tree
+from lamella.core.device import follower
 from lamella.core.errors import ShapeError
 from lamella.core.ops.indexing import check_count
 from lamella.core.random import new_seed
-from lamella.core.state import current, using
 
 _END = object()
 
@@ -144,16 +144,11 @@ class Dataset:
         check_count("Dataset.prefetch", "buffer_size", buffer_size, -1)
 
         def items() -> Iterator[Any]:
-            source, device, pool = iter(self), current.device, ThreadPoolExecutor(1)
-
-            def fetch() -> Any:
-                with using(device=device):
-                    return next(source, _END)
-
+            source, pool = iter(self), ThreadPoolExecutor(1, initializer=follower())
             try:
-                ahead = deque(pool.submit(fetch) for _ in range(2 if buffer_size < 0 else buffer_size))
+                ahead = deque(pool.submit(next, source, _END) for _ in range(2 if buffer_size < 0 else buffer_size))
                 while ahead and (item := ahead.popleft().result()) is not _END:
-                    ahead.append(pool.submit(fetch))
+                    ahead.append(pool.submit(next, source, _END))
                     yield item
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)

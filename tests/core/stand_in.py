@@ -21,12 +21,12 @@ from lamella.core.compiler.cuda.schedules import THREADS
 from lamella.core.device import array_module
 from tests.core import emulation
 
-FUNCTIONS = """absolute arccos arcsin arctan bitwise_and bitwise_or bitwise_xor cos divide equal exp expm1 floor
-floor_divide imag invert less less_equal log log1p maximum minimum mod multiply negative power real rint sin sqrt
+FUNCTIONS = """absolute arccos arcsin arctan bitwise_and bitwise_or bitwise_xor copysign cos divide equal exp expm1
+floor fmod imag invert less less_equal log log1p maximum minimum multiply negative real rint sin sqrt
 subtract tanh where arange argsort broadcast_to concatenate cumsum einsum matmul nan_to_num searchsorted sum""".split()
 METHODS = "all any argmax argmin astype copy max min prod ravel reshape round sum take transpose".split()
 PLAIN = "dtype itemsize nbytes ndim shape size strides item".split()
-OPERATORS = "add sub mul truediv floordiv mod and or xor lshift rshift".split()
+OPERATORS = "add sub mul truediv and or xor lshift rshift".split()
 ADDS_ATOMICALLY = "int32 int64 uint32 uint64 float16 float32 float64".split()
 
 
@@ -34,8 +34,8 @@ class Machine:
     """The GPU. Tests read and set its fields."""
 
     def __init__(self):
-        self.memory, self.used, self.current = 1 << 34, 0, 0
-        self.sources, self.products, self.waits = [], [], 0
+        self.memory, self.used = 1 << 34, 0
+        self.sources, self.products, self.waits, self.copies = [], [], 0, []
 
     def take(self, values):
         """Counts new memory for as long as it lives."""
@@ -49,11 +49,23 @@ class Machine:
         self.used -= size
 
 
-machine, local = Machine(), threading.local()
+class Thread(threading.local):
+    """What CUDA keeps for each thread."""
+
+    gpu, stream, recording = 0, 0, None
+
+
+machine, local = Machine(), Thread()
 
 
 def _not_recording():
-    assert getattr(local, "recording", None) is None, "Only launches may be made while a stream records."
+    assert local.recording is None, "Only launches may be made while a stream records."
+
+
+def _wait():
+    _not_recording()
+    machine.waits += 1
+    machine.copies.clear()
 
 
 def _inner(x):
@@ -89,7 +101,7 @@ class ndarray:
 
     def __init__(self, values):
         self._values = values
-        self.data = SimpleNamespace(ptr=values.__array_interface__["data"][0], device_id=machine.current)
+        self.data = SimpleNamespace(ptr=values.__array_interface__["data"][0], device_id=local.gpu)
         self.flags = SimpleNamespace(c_contiguous=values.flags.c_contiguous)
 
     def __array__(self, dtype=None, copy=None):
@@ -106,20 +118,22 @@ class ndarray:
         return self._values.__array_interface__
 
     def __dlpack__(self, *, stream=None, **options):
+        if options.get("copy"):
+            raise BufferError("Only a copy to the CPU can be asked for.")
         return self._values.__dlpack__(**options)
 
     def __dlpack_device__(self):
         return 2, self.data.device_id
 
     def get(self):
-        _not_recording()
-        machine.waits += 1
+        _wait()
         return self._values.copy()
 
     def set(self, values):
         _not_recording()
         assert isinstance(values, np.ndarray) and (values.dtype, values.shape) == (self.dtype, self.shape)
         self._values[...] = values
+        machine.copies.append(values)  # a real one may go on reading them until the next wait
 
     def __getitem__(self, key):
         key = _key(key if isinstance(key, tuple) else (key,))
@@ -168,12 +182,24 @@ for name in OPERATORS:
 
 def asarray(x):
     if isinstance(x, ndarray):
-        return x if x.data.device_id == machine.current else x.copy()
+        return x if x.data.device_id == local.gpu else x.copy()
     _not_recording()
     values = np.array(x)
     if values.dtype.kind not in "biufc" and values.dtype.name != "bfloat16":
         raise ValueError(f"Unsupported dtype {values.dtype}")
-    return _outer(values)
+    return _outer(values if values.ndim or values else np.zeros_like(values))  # a scalar -0.0 loses its sign
+
+
+def _floor_divide(a, b):
+    return np.floor(a / b) if a.dtype.kind == "f" else a // b
+
+
+def _mod(a, b):
+    return a - np.floor(a / b) * b if a.dtype.kind == "f" else a % b
+
+
+def _power(a, b):
+    return (a ** b.astype(float)).astype(a.dtype) if a.dtype.kind == "i" and (b < 0).any() else a**b
 
 
 def empty(shape, dtype):
@@ -202,22 +228,41 @@ class RawModule:
 
         def launch(grid, block, args):
             assert block == (THREADS,) and 0 < grid[0] < 2**31 and all(type(x) is np.int64 for x in args[1:])
-            assert args[0].data.device_id == machine.current
-            local.recording.append(partial(kernel, grid[0], [args[0].data.ptr, *map(int, args[1:])]))
+            assert args[0].data.device_id == local.gpu
+            local.recording.append(partial(run, grid[0], [args[0].data.ptr, *map(int, args[1:])]))
 
+        def run(*args):
+            assert loaded(), "After `cupy.clear_memo()`, only a function that is still held keeps its code loaded."
+            kernel(*args)
+
+        loaded = weakref.ref(launch)
         return launch
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id = local.gpu if device is None else device
+
+    def use(self):
+        local.gpu = self.id
 
 
 class Stream:
     def __init__(self, *, non_blocking):
         self.ptr = id(self)
 
-    def __enter__(self):
+    def use(self):
         local.stream = self.ptr
+
+    def synchronize(self):
+        _wait()
+
+    def __enter__(self):
+        self._outer, local.stream = local.stream, self.ptr
         return self
 
     def __exit__(self, *error):
-        local.stream = 0
+        local.stream = self._outer
 
     def begin_capture(self):
         assert local.stream == self.ptr
@@ -225,14 +270,20 @@ class Stream:
 
     def end_capture(self):
         nodes, local.recording = local.recording, None
-        device = machine.current
+        device = local.gpu
 
         def launch():
-            assert machine.current == device
+            assert local.gpu == device
             for node in nodes:
                 node()
 
         return SimpleNamespace(launch=launch)
+
+
+def _current_stream():
+    stream = Stream(non_blocking=False)
+    stream.ptr = local.stream
+    return stream
 
 
 _handle = SimpleNamespace(stream=None, workspace=None)
@@ -270,7 +321,7 @@ def _gemm(
     workspace = _handle.workspace
     assert workspace
     assert at(alpha) == 1 and at(beta) == 0
-    if getattr(local, "recording", None) is None:
+    if local.recording is None:
         return multiply()
     assert _handle.stream == local.stream
     machine.products.append((count, n, m, k))
@@ -287,16 +338,19 @@ add = _lifted(np.add)
 add.at = _add_at
 pool = SimpleNamespace(free_bytes=lambda: 0, get_limit=lambda: 0, used_bytes=lambda: machine.used)
 runtime = SimpleNamespace(
-    getDevice=lambda: machine.current, getDeviceCount=lambda: 2, memGetInfo=lambda: (machine.memory - machine.used, 0)
+    getDevice=lambda: local.gpu, getDeviceCount=lambda: 2, memGetInfo=lambda: (machine.memory - machine.used, 0)
 )
 cupy = _module(
     "cupy",
     **{name: _lifted(getattr(np, name)) for name in [*FUNCTIONS, "zeros"]},
     **{x.__name__: x for x in (ndarray, asarray, empty, RawModule)},
     add=add,
+    floor_divide=_lifted(_floor_divide),
+    mod=_lifted(_mod),
+    power=_lifted(_power),
     from_dlpack=lambda x: ndarray(np.from_dlpack(x)),
     get_default_memory_pool=lambda: pool,
-    cuda=SimpleNamespace(runtime=runtime, Stream=Stream, get_current_stream=lambda: SimpleNamespace(ptr=0)),
+    cuda=SimpleNamespace(runtime=runtime, Device=Device, Stream=Stream, get_current_stream=_current_stream),
     lib=SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_lifted(as_strided))),
     linalg=SimpleNamespace(eigh=_lifted(np.linalg.eigh)),
 )
@@ -316,6 +370,7 @@ MODULES = cupy, cublas, _module("cupyx.scipy.special", erf=_lifted(scipy.special
 def installed():
     """Gives the machine, as new but for the memory that is still in use."""
     vars(machine).update(vars(Machine()), used=machine.used)
+    vars(local).clear()
     before = {module.__name__: sys.modules.get(module.__name__) for module in MODULES}
     sys.modules.update({module.__name__: module for module in MODULES})
     array_module.cache_clear()

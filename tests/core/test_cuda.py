@@ -18,7 +18,10 @@ import lamella
 from lamella import errors, layers, ops
 from lamella.core.compiler.cuda import cublas, executable, module, resident
 from lamella.core.compiler.segments import Segmented
+from lamella.core.device import to_device
 from lamella.core.ops.ragged import flatnonzero
+from lamella.models.datasets.dataset import Dataset
+from lamella.models.py_dataset import fetched
 from tests.core import stand_in
 from tests.core import test_control_flow as loops
 from tests.core.op_table import CASES
@@ -354,6 +357,12 @@ def test_a_failed_check_stops_updates_with_no_wait_at_each_step(gpu):
     assert total.numpy() == 25
 
 
+def test_a_step_that_passes_when_taken_again_may_give_a_constant(gpu, monkeypatch):
+    call, x = executable.Frame.__call__, floats(2)
+    monkeypatch.setattr(executable.Frame, "__call__", lambda *args: (0, call(*args)[1]))  # as if by rounding
+    assert_close(on_gpu(lamella.jit(lambda y: (2 * y, ops.array(x))), x), (2 * x, x))
+
+
 def test_running_out_of_memory_states_the_need_and_changes_nothing(gpu):
     model, (x, y) = classifier(), labelled(2000)
     model.compile("adam", "sparse_categorical_crossentropy")
@@ -373,14 +382,51 @@ def test_running_out_of_memory_states_the_need_and_changes_nothing(gpu):
 
 
 def test_a_model_runs_on_the_current_gpu_and_no_other(gpu):
-    gpu.current, x, double = 1, labelled()[0], lamella.jit(lambda x: 2 * x)
+    x, double = labelled()[0], lamella.jit(lambda x: 2 * x)
+    stand_in.Device(1).use()
     on_gpu(double, x)
     model = on_gpu(classifier)
     assert_close(on_gpu(model.predict_on_batch, x), on_gpu(model, x))
-    gpu.current = 0
+    stand_in.Device(0).use()
     assert_close(on_gpu(double, x), 2 * x)  # with no weights, it can follow
     with pytest.raises(RuntimeError, match="called on GPU 0, but its weights are on GPU 1"):
         on_gpu(model.predict_on_batch, x)
+
+
+def test_the_threads_that_make_data_follow_the_caller(gpu):
+    def place(*_):
+        return np.int64([[stand_in.local.gpu, stand_in.local.stream, hasattr(ops.exp(1.0).array, "get")]])
+
+    class Places(lamella.utils.PyDataset):
+        __getitem__ = place
+
+    stand_in.Device(1).use()
+    with lamella.device("gpu"), stand_in.Stream(non_blocking=True) as stream:
+        (prefetched,) = Dataset(lambda: map(place, [0])).prefetch()
+        ((_, made),) = fetched(Places(workers=2), [0])
+    assert prefetched.tolist() == made.tolist() == [[1, stream.ptr, 1]]
+
+
+def test_a_large_copy_ends_before_its_source_can_change(gpu, monkeypatch):
+    monkeypatch.setattr(sys.modules[to_device.__module__], "MOST_PINNED", 8)
+    copy = on_gpu(to_device, x := floats(3, 2).T)
+    assert not gpu.copies
+    assert_same(copy.get(), x)
+
+
+def test_a_scalar_keeps_the_sign_of_its_zero(gpu):
+    assert on_gpu(ops.divide, 1.0, -0.0).numpy() == -np.inf
+
+
+def test_tensors_are_exported_on_the_gpu_and_copied_if_asked(gpu):
+    with lamella.device("gpu"):
+        given, computed = ops.array([0, 1, 2]), ops.abs([0, -1, 2])
+        for tensor in given, computed:  # NumPy can read the stand-in's memory
+            assert tensor.__dlpack_device__() == (2, 0) and np.from_dlpack(tensor).tolist() == [0, 1, 2]
+        with pytest.raises(BufferError, match="copy=False"):
+            given.__dlpack__(copy=False)
+    shared = [np.from_dlpack(computed, copy=copy).ctypes.data == computed.array.data.ptr for copy in (False, True)]
+    assert shared == [True, False]
 
 
 @pytest.mark.slow

@@ -64,6 +64,7 @@ class Frame:
         self.constants = {buffer: self.cupy.asarray(array) for buffer, array in executable.constants.items()}
         self.words = self.cupy.zeros(len(executable.module.slots) + STEP + 2, "int64")
         self.arena = self.cupy.empty(0, "uint8")
+        self.function = cache(lambda code, name: code.get_function(name))  # a graph does not keep its code loaded
         self.recordings: dict[Sizes, tuple[list[Any], Array]] = {}
 
     def __call__(
@@ -139,7 +140,7 @@ class Frame:
 
     def _capture(self, launches: list[Launch | Call], code: Any, offsets: dict[Buffer, int]) -> Any:
         cuda, arena, gpu = self.cupy.cuda, self.arena.data.ptr, self.arena.data.device_id
-        functions = {name: code.get_function(name) for name in {x.name for x in launches if isinstance(x, Launch)}}
+        functions = {x.name: self.function(code, x.name) for x in launches if isinstance(x, Launch)}
         products, current = {x.gemm: x for x in launches if isinstance(x, Call)}, cuda.get_current_stream()
         with cublas.recording, cuda.Stream(non_blocking=True) as stream:
             for call in products.values():  # on first use cuBLAS sets things up, which a recording may not allow
