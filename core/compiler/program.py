@@ -127,7 +127,7 @@ class Program:
         count = len(self.job.results)
         for position, value in zip(self.job.updated, values[count:], strict=True):
             variables[position - len(given)].assign(value)
-        return [value.copy() for value in values[:count]]
+        return [to_device(value).copy() for value in values[:count]]
 
 
 def _is_closed(graph: Graph) -> bool:

@@ -16,6 +16,7 @@ from lamella.core.dtypes import FLOATS, HALVES, INTEGERS, ITEMSIZE, working
 from lamella.core.errors import DTypeError, ShapeError
 from lamella.core.halves import narrow, widen
 from lamella.core.parallel import by_rows
+from lamella.core.primitives.portable import floor_divide, mod, power
 from lamella.core.scalar import Scalar, isnan, select
 from lamella.core.tensor import Grads, Op, Spec, Tensor
 
@@ -139,9 +140,9 @@ SUBTRACT = Elementwise("subtract", operator.sub, lambda dy, y, a, b: (dy, -dy), 
 MULTIPLY = Elementwise("multiply", operator.mul, lambda dy, y, a, b: (dy * b, dy * a), accepts=NUMBERS)
 DIVIDE = Elementwise("divide", operator.truediv, lambda dy, y, a, b: (dy / b, -dy * y / b), accepts=FLOATS)
 NEGATIVE = Elementwise("negative", operator.neg, lambda dy, y, x: (-dy,), accepts=NUMBERS)
-FLOOR_DIVIDE = Elementwise("floor_divide", _floor_divide, accepts=NUMBERS, native=INTEGERS)
-MOD = Elementwise("mod", _mod, lambda dy, y, a, b: (dy, -dy * (a // b)), accepts=NUMBERS, native=INTEGERS)
-POWER = _named("power", _power_gradient, accepts=NUMBERS, native=FLOATS)
+FLOOR_DIVIDE = Elementwise("floor_divide", _floor_divide, accepts=NUMBERS, native=INTEGERS, function=floor_divide)
+MOD = Elementwise("mod", _mod, lambda dy, y, a, b: (dy, -dy * (a // b)), accepts=NUMBERS, native=INTEGERS, function=mod)
+POWER = _named("power", _power_gradient, accepts=NUMBERS, native=FLOATS, function=power)
 MAXIMUM = Elementwise("maximum", lambda a, b: select((a > b) | isnan(a), a, b), _winner_gradient)
 MINIMUM = Elementwise("minimum", lambda a, b: select((a < b) | isnan(a), a, b), _winner_gradient)
 ABSOLUTE = Elementwise(

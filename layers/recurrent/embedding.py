@@ -7,7 +7,7 @@ import numpy as np
 from lamella.core import ops
 from lamella.core.convert import as_tensor
 from lamella.core.dtypes import HALVES, ITEMSIZE
-from lamella.core.errors import require, require_count
+from lamella.core.errors import require_count
 from lamella.core.ops.indexing import check_range, gather
 from lamella.core.tensor import Tensor
 from lamella.layers import constraints, initializers, regularizers
