@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 from lamella import Input, Model, Sequential, errors, losses, optimizers
 from lamella.layers import Dense, Dropout
@@ -42,14 +42,23 @@ ESTIMATORS = [
     SKLearnRegressor(linear, model_kwargs=NUMBERS),
     SKLearnTransformer(linear, model_kwargs=NUMBERS),
 ]
+INAPPLICABLE = dict.fromkeys(
+    [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")],
+    "a row with a weight of 2 is in one batch, and counts as one row of its mean",
+)
+CHECKS = [
+    case
+    for estimator in ESTIMATORS
+    for case in estimator_checks_generator(estimator, expected_failed_checks=INAPPLICABLE, mark="xfail")
+]
 
 
-def inapplicable(estimator):
-    reason = "a row with a weight of 2 is in one batch, and counts as one row of its mean"
-    return {f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")}
+def named(x):
+    """scikit-learn's own ids hold addresses, which differ between parallel workers."""
+    return getattr(getattr(x, "func", x), "__name__", type(x).__name__)
 
 
-@parametrize_with_checks(ESTIMATORS, expected_failed_checks=inapplicable)
+@pytest.mark.parametrize(("estimator", "check"), CHECKS, ids=named)
 def test_estimator_checks(estimator, check, request):
     """Most need no skill, and one eager step is quicker than compiling."""
     learns = re.search("_train|_classes|_one_label", request.node.name)
