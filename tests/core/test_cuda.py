@@ -41,7 +41,7 @@ def check_with_nvrtc(source, quickly=True):
     options = [option.encode() for option in (*executable.OPTIONS, "-ftz=true", *own)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"step.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(program)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()

@@ -116,8 +116,8 @@ def test_each_op_and_its_gradient(name, exported):
 
     inputs = case.sample("float32")
     fixed = [InputSpec(x.dtype, x.shape) for x in inputs]
-    try:
-        run = exported(function, fixed if name == "get_item-3" else [inputs[0], *fixed[1:]])  # it slices past the end
+    try:  # a free size is taken to be within a slice's end, and to give a differentiated loop a step
+        run = exported(function, fixed if name in ("get_item-3", "scan-empty") else [inputs[0], *fixed[1:]])
     except errors.ShapeError:  # it needs a number for its first axis
         run = exported(function, fixed)
     assert_agree(run, function, *inputs)
