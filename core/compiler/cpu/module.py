@@ -109,7 +109,7 @@ class Module:
     def _define(self, prefix: str, code: Builder, parameters: str, prologue: str = "", hot: bool = True) -> str:
         """The name of the function. Identical ones are defined once, and only `hot` ones are optimized."""
         self._declarations |= code.declarations
-        text = f"({parameters}) #0 {'' if hot else 'noinline optnone'} {code.text(prologue)}"
+        text = f"({parameters}) #0 {'' if hot else 'noinline optnone '}{code.text(prologue)}"
         self._waiting += 0 if text in self._functions else len(text)
         return self._functions.setdefault(text, f"{prefix}{len(self._functions)}")
 
