@@ -139,7 +139,7 @@ def plot_model(
     return {"png": display.Image, "svg": display.SVG}[kind](path.read_bytes()) if display and kind != "pdf" else None
 
 
-@on_first("plotting")
+@on_first("saving a plot")
 def save_figure(who: str, figure: Any, to_file: str | os.PathLike[str], dpi: int) -> tuple[Path, str]:
     """Gives the path and the format. In an SVG, text stays text."""
     path = Path(to_file).expanduser()

@@ -41,7 +41,7 @@ from lamella.models.saving.durable import replacing
 OPSET = 18
 
 
-@on_first("exporting")
+@on_first("saving as ONNX")
 def export(model: Model, filepath: str | os.PathLike[str], signature: Any, opset: int | None) -> None:
     newest, opset = optional("onnx.defs", "onnx").onnx_opset_version(), OPSET if opset is None else opset
     require(opset in range(OPSET, newest + 1), "export", "opset_version", opset, f"one from {OPSET} to {newest}")

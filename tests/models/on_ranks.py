@@ -188,7 +188,9 @@ def guarded(folder):
     fitted(model, X[:48], Y[:48], batch_size=16, callbacks=hooks)
     if first:
         model.save(folder / "own.keras")
+        model.export(folder / "own.onnx")
     model.save_weights(folder / "joint.weights.h5")
+    assert (folder / "own.onnx").exists()
     return [lamella.saving.load_model(folder / name).get_weights() for name in ("each.keras", "own.keras")]
 
 
