@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import nullcontext
 
 import pytest
@@ -9,6 +10,7 @@ from tests.core import stand_in
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["JAX_PLATFORMS"] = "cpu"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 
 
 def pytest_addoption(parser):
