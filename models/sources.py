@@ -11,7 +11,7 @@ import numpy as np
 
 from lamella.core import tree
 from lamella.core.device import Array, to_host
-from lamella.core.errors import ArgumentError, require
+from lamella.core.errors import ArgumentError, require, require_count
 from lamella.core.state import current
 from lamella.models import data as arrays
 from lamella.models.data import Data, is_arraylike, is_plain, is_stored
@@ -64,8 +64,8 @@ class Source:
 
     def __init__(self, who: str, size: int | None, limit: int | None) -> None:
         for name, value in ("batch_size", size), ("steps", limit):
-            valid = value is None or (hasattr(value, "__index__") and value > 0)
-            require(valid, who, name, value, "a positive integer")
+            if value is not None:
+                require_count(who, name, value)
         self.who, self.limit = who, limit
 
     def begin(self) -> Blocks:

@@ -14,7 +14,7 @@ from lamella.core import ops
 from lamella.core import primitives as p
 from lamella.core.convert import as_tensor
 from lamella.core.dtypes import floatx, is_float
-from lamella.core.errors import DTypeError, OutOfRangeError, require
+from lamella.core.errors import DTypeError, OutOfRangeError, require, require_count
 from lamella.core.tensor import Tensor
 from lamella.layers.preprocessing.adapting import batches, is_whole, require_data
 from lamella.layers.preprocessing.categories import Encoding, count_up_to, refuse_when_run
@@ -43,7 +43,7 @@ class Lookup(Encoding):
             if isinstance(token := getattr(self, field), np.generic):
                 setattr(self, field, token.item())
         count, most = self.num_oov_indices, self.max_tokens
-        require(hasattr(count, "__index__") and count >= 0, self, "num_oov_indices", count, "an integer of at least 0")
+        require_count(self, "num_oov_indices", count, 0)
         valid = not self.pad_to_max_tokens if most is None else most > max(len(self._special), 1)
         require(valid, self, "max_tokens", most, "more than 1 and than the special tokens; pad_to_max_tokens needs it")
         require(not self.invert or self.output_mode == "int", self, "output_mode", self.output_mode, "'int' to invert")

@@ -141,16 +141,19 @@ def problems(draw):
     return x, rng.uniform(0.5, 1.5, shape[-1:] if len(shape) > 1 else ()).astype(dtype), steps
 
 
-def check(problem, threads, bits):
-    x, scale, steps = problem
-
+def value_and_gradients(steps):
     def forward(x, scale):
         values = [x * scale]
         for name, n in steps:
             values.append(STEPS[name](values[-1], values, n))
         return ops.sum(ops.tanh(values[-1])), values[-1]
 
-    both = lamella.value_and_grad(forward, (0, 1), has_aux=True)
+    return lamella.value_and_grad(forward, (0, 1), has_aux=True)
+
+
+def check(problem, threads, bits):
+    x, scale, steps = problem
+    both = value_and_gradients(steps)
     environment = {"LAMELLA_THREADS": str(threads), "LAMELLA_VECTOR_BITS": str(bits)}
     # With no least amount of work, even these small graphs are divided among threads and cut into tiles.
     with (

@@ -21,7 +21,7 @@ from lamella.core.graph.sharding import sharded
 from lamella.core.tensor import Spec
 from tests.core.op_table import CASES
 from tests.core.test_ops import projected
-from tests.core.test_random_graphs import STEPS
+from tests.core.test_random_graphs import STEPS, value_and_gradients
 from tests.helpers import assert_close, floats
 
 pytestmark = pytest.mark.cpu
@@ -113,13 +113,7 @@ def test_random_graphs(examples, compiled):
     @settings(max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.sampled_from([(7,), (4, 3), (7, 2), (5, 3, 2), (8, 4, 3)]), steps, st.integers(2, 3))
     def each(shape, steps, ranks):
-        def forward(x, scale):
-            values = [x * scale]
-            for name, n in steps:
-                values.append(STEPS[name](values[-1], values, n))
-            return ops.sum(ops.tanh(values[-1])), values[-1]
-
-        both = lamella.value_and_grad(forward, (0, 1), has_aux=True)
+        both = value_and_gradients(steps)
         divided.append(agrees(both, [floats(*shape, dtype="float64"), np.array(0.8)], ranks, compiled))
 
     each()
