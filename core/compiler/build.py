@@ -15,6 +15,7 @@ from lamella.core.compiler.job import Executable, Job, Sizes, debug, debugging
 from lamella.core.compiler.segments import Segmented
 from lamella.core.graph.graph import is_constant
 from lamella.core.graph.rewrites import simplify
+from lamella.core.graph.trimming import trimmed
 from lamella.core.state import current
 
 KEPT, KEPT_CONSTANT_BYTES = 32, 1 << 20
@@ -32,7 +33,7 @@ def build(job: Job, sizes: Sizes, cause: str) -> Executable:
     with _lock:
         if key not in _built:
             start, fired = time.perf_counter(), Counter[str]()
-            job = replace(job, graph=simplify(job.graph, fired))
+            job = replace(job, graph=trimmed(simplify(job.graph, fired)))
             debug(2, lambda: f"graph, after the rules {dict(fired)}:\n{job.graph}")
 
             def compiled(part: Job, sizes: Sizes) -> Executable:
