@@ -157,6 +157,12 @@ class Kernel:
     def writes(self) -> list[Scalar]:
         return list(self.stores)
 
+    @cached_property
+    def overwritten(self) -> list[Scalar]:
+        """What it reads, after the fold, from buffers that it writes."""
+        written = buffers(self.stores)
+        return [x for x in loads(self.results) if x.data.buffer in written]
+
     @property
     def scatters(self) -> bool:
         return any(target.args for target in self.stores)

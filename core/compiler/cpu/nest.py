@@ -144,13 +144,14 @@ class Nest:
         for cell, total in zip(cells, totals, strict=False):
             cell.known[reduced(total.dtype)] = total
         for cell in cells:
-            values = [code.value(value, cell) for value in self.kernel.stores.values()]
+            for x in self.kernel.overwritten:
+                code.value(x, cell)
             for ok in self.kernel.checks:
                 passed = self.passed[cell.lanes if cell.lanes in self.passed else 1]
                 holds = code.value(ok, cell)
                 passed.set(code.apply("and", "int32", passed.get(), self._as_mask(holds, passed.like.lanes)))
-            for target, value in zip(self.kernel.stores, values, strict=True):
-                code.store(target, cell, value)
+            for target, value in self.kernel.stores.items():  # each at once, which frees its register
+                code.store(target, cell, code.value(value, cell))
 
     def _as_mask(self, holds: Value, lanes: int) -> Value:
         holds = holds if holds.lanes in (1, lanes) else self._all(holds)
