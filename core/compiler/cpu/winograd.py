@@ -23,13 +23,15 @@ from lamella.core.compiler.kernel import (
     Place,
     dense_strides,
     lined_strides,
+    load,
+    loads,
     moved,
     size_of,
     stride,
     whole_lines,
 )
 from lamella.core.compiler.stages import CACHE_BYTES
-from lamella.core.dims import Size, product, symbol
+from lamella.core.dims import Size, product, symbol, symbols
 from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, select
 
@@ -186,7 +188,9 @@ class Winograd(Contraction):
                 self.mix(LEFT, self.left, inputs)
                 if not self.forward:
                     self.mix(RIGHT, self.right, others)
-                self.multiply(inputs * others, 0 if self.forward else done)
+                with code.loop(0, self.points) as point:
+                    self.fetch_ahead(swept, point)
+                    self.multiply(inputs * others, point, 0 if self.forward else done)
                 if self.forward:
                     self.unmix()
             if not self.forward:
@@ -268,7 +272,25 @@ class Winograd(Contraction):
         block = _mixed({index: element(index) for index in grid(*(range(len(x[0])) for x in matrices))}, matrices)
         self.run(Kernel(self.counts(part), {x: block[index] for index, x in self.by_point(mixes).items()}))
 
-    def multiply(self, body: Scalar, resume: Size) -> None:
+    def fetch_ahead(self, swept: Sequence[str], point: Size) -> None:
+        """Each product asks for its share of this band's results and of the next band's operands."""
+        axis = next((axis for axis in reversed(swept) if self.room[axis] != self.tiles[axis]), swept[0])
+        corner = dict.fromkeys(self.extents, 0) | {axis: start for axis, (start, _) in self.spans.items()}
+        corner, window = self.placed(corner, (0,) * len(self.slides)), {x.positions: x.window for x in self.slides}
+        steps = self.room[axis] * (2 if axis in window else 1)
+        others = (
+            dict.fromkeys(loads(self.kernel.results) + self.kernel.writes, 0) if self.forward else {self.right: steps}
+        )
+        for x, ahead in (others | {self.left: steps + window.get(axis, 1) - 1}).items():
+            line, span = self.code.line(x.dtype), stride(x, axis) * steps
+            far = not symbols(x.data.offset) <= self.extents.keys()  # it moves on with the tile or the step
+            if far and isinstance(span, int) and 0 < span * ITEMSIZE[x.dtype] <= CACHE_BYTES // 4 and not x.args:
+                share = -(-span // (line * self.points)) * line
+                first = moved(x, corner).data.offset + stride(x, axis) * ahead + point * share
+                with self.code.loop(first, first + share, line) as offset:
+                    self.code.prefetch(load(x.data.buffer, offset), {})
+
+    def multiply(self, body: Scalar, point: Size, resume: Size) -> None:
         terms = {axis: count for axis, count in self.counts(LEFT).items() if axis in self.kernel.reduced}
         result = Scalar("reduced", (), body.dtype)
         # A short band is multiplied whole, since one shape of tile then serves. Its spare rows are never read.
@@ -277,9 +299,8 @@ class Winograd(Contraction):
             if self.forward and self.chunks == 1
             else self.counts(RESULT)
         )
-        self.run(
-            Kernel({"point": self.points} | axes, {self.products: result}, reduced=terms, body=body, resume=resume)
-        )
+        kernel = Kernel(axes, {self.products: result}, reduced=terms, body=body, resume=resume)
+        self.run(kernel.changed(lambda x: moved(x, {"point": point})))
 
     def unmix(self) -> None:
         """Gives the band's results, and then runs the kernel's epilogue on them."""
