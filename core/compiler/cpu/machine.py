@@ -12,11 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from lamella.core.compiler.cpu.target import Target
 
 CACHE_FILES = 2000
 """Past this many files in the cache, the older half is removed."""
+
+MOST_THREADS = 4
+"""They compile about as fast as one thread writes the text."""
 
 
 def _target_machine(target: Target) -> Any:
@@ -33,8 +37,20 @@ def compile_object(text: str, target: Target) -> bytes:
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
-    code: bytes = machine.emit_object(module)
-    module.close()
+    with module:
+        return _emitted(machine, module)
+
+
+def _emitted(machine: Any, module: Any) -> bytes:
+    """`emit_object`, outside llvmlite's one lock. LLVM needs none for a machine and a context that are not shared."""
+    name = "LLVMPY_TargetMachineEmitToMemory"
+    locked = getattr(ffi.lib, name)
+    emit = ctypes.CFUNCTYPE(locked.restype, *locked.argtypes)((name, ffi.lib))
+    with ffi.OutputString() as error:
+        if not (buffer := emit(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
     return code
 
 
@@ -75,7 +91,7 @@ class MachineCode:
     def __init__(self, parts: Iterable[str], target: Target) -> None:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(target))
         jobs: list[tuple[str, Future[bytes] | None]] = []
-        with ThreadPoolExecutor(1, "lamella-llvm") as background:
+        with ThreadPoolExecutor(min(target.threads, MOST_THREADS), "lamella-llvm") as background:
             for text in parts:
                 jobs.append((text, None))
                 with suppress(RuntimeError):  # once the main thread has ended, a pool takes no more work

@@ -26,7 +26,7 @@ from lamella.core.state import current
 
 PLAIN_NESTS = SparseContraction, Contraction, Loops
 
-FIRST_PART = 50_000
+PART = 120_000
 """Characters of text."""
 
 
@@ -48,10 +48,10 @@ class Module:
         self._kernels: dict[Hashable, tuple[str, list[str]]] = {}
         self._calls: dict[Kernel, tuple[str, list[str]]] = {}
         self._declarations: set[str] = set()
-        self._sent = self._written = self._waiting = 0
+        self._sent = self._waiting = 0
 
     def parts(self, compute: Sequence[Step], commit: Sequence[Step]) -> Iterator[str]:
-        """Texts that grow in size, so that LLVM can work on one while the next is written. The last has `run`.
+        """Several texts, so that LLVM can work on some while the next is written. The last has `run`.
 
         `run(frame, start, stop)` takes that range of steps. It returns `stop`, or the step whose check failed.
         """
@@ -59,7 +59,7 @@ class Module:
             for kernel in stage.kernels:
                 chunks = stage.chunks if kernel in stage.divided else 1
                 self._calls[kernel] = self._kernel(kernel, self.sizes.get(stage.tile or "", 1), chunks)
-                if self._waiting > max(FIRST_PART, 2 * self._written):
+                if self._waiting > PART:
                     yield self._part()
         yield self._part(self._run(compute, commit))
 
@@ -69,7 +69,7 @@ class Module:
             f"declare void @{name}{rest.partition(' #0')[0]}" if index < self._sent else f"define void @{name}{rest}"
             for index, (rest, name) in enumerate(self._functions.items())
         ]
-        self._sent, self._written, self._waiting = len(functions), self._written + self._waiting, 0
+        self._sent, self._waiting = len(functions), 0
         attributes = f'nounwind "no-stack-arg-probe" "min-legal-vector-width"="{self.target.vector_bits}"'
         return "\n".join([*sorted(self._declarations), *functions, *more, f"attributes #0 = {{ {attributes} }}"])
 
