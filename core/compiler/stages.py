@@ -31,7 +31,7 @@ from lamella.core.compiler.kernel import (
     whole_lines,
 )
 from lamella.core.compiler.rows import keeps_to_rows, mixes_rows, sums_in, with_partial_sums
-from lamella.core.dims import product, resolve, symbol
+from lamella.core.dims import BATCH, product, resolve, symbol
 from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, walk
 
@@ -91,7 +91,7 @@ def stages_in(steps: Iterable[Step]) -> Iterator[Stage]:
 
 def schedule(lowered: Lowered, sizes: Mapping[str, int], threads: int) -> tuple[list[Step], list[Step]]:
     """The steps that compute and those that commit. Right for any sizes, and fastest near `sizes`."""
-    scheduler = _Scheduler(sizes, threads, lowered.compute)
+    scheduler = _Scheduler(sizes, threads, lowered)
     compute, commit = scheduler.steps(lowered.compute), scheduler.steps(lowered.commit)
     stages = list(stages_in(compute + commit))
     users = Counter(buffer for stage in stages for buffer in buffers(accesses(stage.statements + stage.divided)))
@@ -103,11 +103,12 @@ def schedule(lowered: Lowered, sizes: Mapping[str, int], threads: int) -> tuple[
 
 
 class _Scheduler:
-    def __init__(self, sizes: Mapping[str, int], threads: int, statements: list[Statement]) -> None:
+    def __init__(self, sizes: Mapping[str, int], threads: int, lowered: Lowered) -> None:
         self.sizes, self.threads = sizes, threads
+        self.updated = set(buffers(x for statement in lowered.commit for x in statement.writes))
         self.partial: set[Statement] = set()
         # One division of the rows for all stages, so that each thread finds its rows in its cache.
-        tiled = sum(self.cycles(x) for x in statements if self.by_rows(x) or self.sums_rows(x))
+        tiled = sum(self.cycles(x) for x in lowered.compute if self.by_rows(x) or self.sums_rows(x))
         self.row_chunks = min(self.chunks_for(tiled), max(sizes.get("batch", 1), 1))
 
     def chunks_for(self, cycles: int) -> int:
@@ -170,10 +171,30 @@ class _Scheduler:
         self.partial.add(first)
         return [first, replace(kernel, reduced={"k0": self.row_chunks}, body=each, support={})]
 
+    def by_terms(self, kernel: Kernel) -> list[Statement]:
+        """A product of few rows by a large weight, as one partial sum for each block of the weight's memory.
+
+        Its gradients and its update are divided into the same blocks, so that no block leaves its thread's cache.
+        """
+        if not (kernel.factors and len(kernel.axes) == 2 and len(kernel.reduced) == 1) or self.by_rows(kernel):
+            return [kernel]
+        (rows, _), (columns, width), (axis, depth) = (kernel.axes | kernel.reduced).items()
+        updated = any(x.data.buffer in self.updated and stride(x, axis) == width for x in kernel.factors)
+        parts = self.chunks_for(self.cycles(kernel))
+        even = parts > 1 and isinstance(depth, int) and depth % parts == 0
+        if not (rows == ROW and updated and even and 2 * parts * self.sizes["batch"] <= int(depth)):
+            return [kernel]
+        result, shift = reduced(kernel.factors[0].dtype), {axis: symbol("part") * (depth // parts) + symbol(axis)}
+        sums = Place(Buffer(result.dtype, BATCH * parts * width), (parts * width, width, 1))
+        own, each = (sums.at((symbol(ROW), symbol(part), symbol(columns))) for part in ("part", axis))
+        first = replace(kernel, axes={"part": parts} | kernel.axes, stores={own: result}, checks=[])
+        first = first.changed(lambda x: moved(x, shift), reduced={axis: depth // parts})
+        return [first, replace(kernel, reduced={axis: parts}, body=each, support={})]
+
     def split(self, statement: Statement) -> list[Statement]:
         """With each sum over rows that can be partial made so."""
         if isinstance(statement, Kernel):
-            return self.in_two_parts(statement) if self.sums_rows(statement) else [statement]
+            return self.in_two_parts(statement) if self.sums_rows(statement) else self.by_terms(statement)
         if not self.by_rows(statement):
             return [statement]
         before, loop, after = with_partial_sums(statement, sums_in(statement, self.sizes), CHUNK, self.row_chunks)

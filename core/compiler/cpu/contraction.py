@@ -16,7 +16,7 @@ from lamella.core.compiler.cpu.loops import LIGHT, Loops, vector_cells
 from lamella.core.compiler.cpu.nest import Nest, Point
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.vectors import Cell, Value
-from lamella.core.compiler.kernel import Buffer, Kernel, Place, buffers, dense_strides, moved, stride
+from lamella.core.compiler.kernel import ROW, Buffer, Kernel, Place, buffers, dense_strides, moved, stride
 from lamella.core.compiler.stages import CACHE_BYTES
 from lamella.core.dims import Size, product, symbol
 from lamella.core.dtypes import ITEMSIZE
@@ -122,7 +122,9 @@ class Contraction(Nest):
         outer_rows = {axis: kernel.axes[axis] for axis in self.reusing if axis != self.rows}
         if self.right_stays_near():  # then the result is best written in the order of its memory
             self.band, batch, outer_rows = 8 * self.height, batch | outer_rows, {}
-        wide = 2 * self.extent(self.columns) >= self.extent(self.rows)
+        # A large weight's gradient over few rows is divided as its memory is, and so as its update will be.
+        by_memory = ROW in kernel.reduced and self.extent(self.rows) >= 4 * depth
+        wide = 2 * self.extent(self.columns) >= self.extent(self.rows) and not by_memory
         order = {self.columns: width, self.rows: self.height} if wide else {self.rows: self.height, self.columns: width}
         self.divide(dict.fromkeys(batch | outer_rows, 1) | order)
 
