@@ -35,11 +35,11 @@ class _Loops:
     def rises(self, position: Size) -> bool:
         return symbols(position) <= self.extents.keys() and min(terms(position).values()) >= 0
 
-    def shorten(self, index: Shape, ends: Shape, spared: Iterable[str] = ()) -> None:
+    def shorten(self, index: Shape, ends: Shape) -> None:
         """Leaves out the steps that lie wholly past the ends."""
         for position, end in zip(index, ends, strict=True):
             if self.rises(position) and isinstance(end, int):
-                for name in symbols(position).difference(self.whole, spared):
+                for name in symbols(position).difference(self.whole):
                     steps = (end - terms(position).get((), 0) - 1) // terms(position)[name,] + 1
                     self.extents[name] = min(self.extents[name], max(steps, 1))
 
@@ -101,16 +101,14 @@ def _factors(node: Tensor) -> Sequence[int]:
         case p.MULTIPLY | p.Product(), _:
             return 0, 1
         case p.WHERE, [_, a, b]:
-            return [1] if _number(b) == 0 else [2] if _number(a) == 0 else []
-        case p.DIVIDE, [_, divisor] if _number(divisor):
-            return [0]
-        case p.NEGATIVE | p.Reduce(p.ADD) | p.Pad() | p.View(), _:
+            return [1] if _is_zero(b) else [2] if _is_zero(a) else []
+        case p.DIVIDE | p.NEGATIVE | p.Reduce(p.ADD) | p.Pad() | p.View(), _:
             return [0]
     return []
 
 
-def _number(x: Tensor) -> float | None:
-    return x.array.item() if x.shape == () and x.array is not None else None
+def _is_zero(x: Tensor) -> bool:
+    return x.shape == () and x.array is not None and x.array.item() == 0
 
 
 def _each(choose: Callable[[Any, Any], Size], a: Shape, b: Shape) -> Shape:
@@ -121,15 +119,21 @@ def _each(choose: Callable[[Any, Any], Size], a: Shape, b: Shape) -> Shape:
 def _filled(graph: Graph) -> dict[Tensor, Shape]:
     """For some nodes, the ends past which they are 0."""
     filled: dict[Tensor, Shape] = {}
+
+    def ends(node: Tensor, known: Iterable[int]) -> Shape:
+        if not (loops := _loops_of(node)):
+            return node.shape
+        for i in known:
+            loops.shorten(loops.operands[i], filled[node.inputs[i]])
+        return loops.reach(loops.result, node)
+
     for node in graph.operations:
-        known = [i for i in _factors(node) if node.inputs[i] in filled]
-        if node.op in (p.ADD, p.SUBTRACT) and all(x in filled and x.shape == node.shape for x in node.inputs):
-            filled[node] = _each(max, *map(filled.__getitem__, node.inputs))
-        elif (known or isinstance(node.op, p.Pad)) and (loops := _loops_of(node)):
-            for i in known:
-                loops.shorten(loops.operands[i], filled[node.inputs[i]])
-            if (ends := loops.reach(loops.result, node)) != node.shape:
-                filled[node] = ends
+        if node.op in (p.ADD, p.SUBTRACT) and all(x in filled for x in node.inputs):
+            filled[node] = _each(max, ends(node, [0]), ends(node, [1]))
+        elif (known := [i for i in _factors(node) if node.inputs[i] in filled]) or isinstance(node.op, p.Pad):
+            filled[node] = ends(node, known)
+        if filled.get(node) == node.shape:
+            del filled[node]
     return filled
 
 
@@ -140,11 +144,12 @@ def _trimmed_shapes(graph: Graph) -> dict[Tensor, list[Shape]]:
     for node in reversed(graph.operations):
         known = [i for i in _factors(node) if node.inputs[i] in filled]
         made, *reads = whole = [x.shape for x in (node, *node.inputs)]
-        if (known or needed[node] != made or isinstance(node.op, p.Slice)) and (loops := _loops_of(node)):
+        if (known or node in filled or needed[node] != made or isinstance(node.op, p.Slice)) and (loops := _loops_of(node)):
             loops.shorten(loops.result, needed[node])
-            for i in known:  # zeros that are read must still be written, and only a product gains by a pad for that
-                spared = () if isinstance(node.op, p.Pad | p.Product) else symbols(*loops.result)
-                loops.shorten(loops.operands[i], filled[node.inputs[i]], spared)
+            if node in filled and not isinstance(node.op, p.View):  # zeros that are read come from a pad
+                loops.shorten(loops.result, filled[node])
+            for i in () if isinstance(node.op, p.View) else known:
+                loops.shorten(loops.operands[i], filled[node.inputs[i]])
             made = _each(max, needed[node], loops.reach(loops.result, node))
             reads = list(map(loops.reach, loops.operands, node.inputs))
         if [made, *reads] != whole:

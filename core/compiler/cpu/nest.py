@@ -35,11 +35,12 @@ class Nest:
         return resolve(size, self.sizes)
 
     def divide(self, block_sizes: Mapping[str, int]) -> None:
-        """Picks the axis that chunks share: one with a block for each, or the first with many, or the longest."""
+        """Picks the axis that chunks share: the first with blocks enough for an even split, else the longest."""
         counts = {axis: self.likely(self.kernel.axes[axis]) // size for axis, size in block_sizes.items()}
         if self.chunks > 1:
-            even = (axis for axis, size in block_sizes.items() if self.kernel.axes[axis] == self.chunks * size)
-            self.divided = next(even, None) or max(counts, key=lambda axis: min(counts[axis], 8 * self.chunks))
+            outermost = next(iter(self.kernel.axes))
+            even = block_sizes.get(outermost) == 1 and self.kernel.axes[outermost] == self.chunks
+            self.divided = outermost if even else max(counts, key=lambda axis: min(counts[axis], 8 * self.chunks))
 
     def blocks(
         self, axis: str, steps: Sequence[int], start: Size = 0, stop: Size | None = None, extent: int = 0
