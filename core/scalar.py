@@ -100,6 +100,14 @@ def walk(roots: Iterable[Scalar]) -> list[Scalar]:
     return topological(roots, lambda scalar: scalar.args)
 
 
+def depth(roots: Iterable[Scalar]) -> int:
+    """The longest chain of steps, each of which waits for the one before."""
+    depths: dict[Scalar, int] = {}
+    for x in walk(roots):
+        depths[x] = max((depths[arg] + 1 for arg in x.args), default=0)
+    return max(depths.values(), default=0)
+
+
 def transform(roots: Iterable[Scalar], change: Callable[[Scalar], Scalar]) -> dict[Scalar, Scalar]:
     """Rebuilds expressions from the leaves up, passing each through `change`; maps old to new."""
     new: dict[Scalar, Scalar] = {}

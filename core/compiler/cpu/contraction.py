@@ -265,6 +265,10 @@ class Contraction(Nest):
         spilled = code.stack(f"[{len(totals)} x {kind}]")
         for index, total in enumerate(totals):
             code.do(f"store {total}, ptr {code.pointer(kind, spilled, index)}")
-        with code.loop(0, height) as n:
-            name = code.new(f"load {row.type}, ptr {code.pointer(kind, spilled, n * across)}, align 4")
-            self.finish([Cell(point | {self.rows: top + n}, {self.columns: range(width)})], [row._replace(name=name)])
+        most = 6 // across if self.waits else 1
+        together = next((count for count in range(most, 1, -1) if height % count == 0), 1)
+        with code.loop(0, height, together) as start:
+            rows = [start + n for n in range(together)]
+            names = [code.new(f"load {row.type}, ptr {code.pointer(kind, spilled, n * across)}, align 4") for n in rows]
+            cells = [Cell(point | {self.rows: top + n}, {self.columns: range(width)}) for n in rows]
+            self.finish(cells, [row._replace(name=name) for name in names])

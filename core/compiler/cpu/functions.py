@@ -108,29 +108,24 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
 
 
 @cache
-def _interpolant(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    """A polynomial in t, from -1 to 1, that follows the function from `low` to `high`."""
-    angles = (np.arange(512) + 0.5) * math.pi / 512  # so many that their rounding errors average out
-    values = np.array([function(low + (t + 1) * (high - low) / 2) for t in np.cos(angles)])
-    first, *rest = (math.fsum(values * np.cos(k * angles)) / 256 for k in range(degree + 1))
-    return list(np.polynomial.chebyshev.cheb2poly([first / 2, *rest]))
-
-
-def _fitted(x: Scalar, function: Callable[[float], float], low: float, high: float, degree: int) -> Scalar:
-    t = x.apply("fma", 2 / (high - low), -(high + low) / (high - low))
-    return _polynomial(t, _interpolant(function, low, high, degree))
-
-
-def _erf_rate(x: float) -> float:
-    return (math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x + x
+def _erf_rate(end: int, degree: int) -> list[float]:
+    """A polynomial for `log(1 - erf(x)) / x`, which is closest where `erf` is most sensitive."""
+    chebyshev, t = np.polynomial.chebyshev, np.cos((np.arange(512) + 0.5) * math.pi / 512)
+    x = (t + 1) * end / 2
+    rate = [(math.log1p(-math.erf(n)) if n < 1 else math.log(math.erfc(n))) / n for n in x]
+    weights = [n * math.erfc(n) / math.erf(n) + 1e-5 for n in x]
+    series = chebyshev.chebfit(t, rate, degree, w=weights)
+    series += chebyshev.chebfit(t, rate - chebyshev.chebval(t, series), degree, w=weights)  # mends its own rounding
+    return list(np.polynomial.Chebyshev(series, [0, end]).convert(kind=np.polynomial.Polynomial).coef)
 
 
 def _erf(x: Scalar) -> Scalar:
-    end = _by_precision(x, 4, 6)  # from here on it rounds to 1
+    end, integer = _by_precision(x, 4, 6), FORMATS[x.dtype].integer  # from `end` on it rounds to 1
     size = select(abs(x) > end, end, abs(x))
-    a, r = _split_exp(size * (_fitted(size, _erf_rate, 0, end, _by_precision(x, 11, 30)) - size), large=False)
-    negated = r.apply("fma", a, a - 1)
-    return select(x < 0, negated, select(x > 0, -negated, x))
+    rate = _polynomial(size, _erf_rate(end, _by_precision(x, 8, 24)))
+    a, r = _split_exp(size * rate, large=False)
+    sign = x.bits_as(integer) & x.like(-0.0).bits_as(integer)
+    return (r.apply("fma", -a, 1 - a).bits_as(integer) | sign).bits_as(x.dtype)
 
 
 def _sine(x: Scalar, ahead: float = 0.0) -> Scalar:

@@ -20,14 +20,6 @@ def vector_cells(point: Point, axis: str, start: Size, length: int, lanes: int) 
     return [Cell(point | {axis: start + at}, {axis: range(min(lanes, length - at))}) for at in range(0, length, lanes)]
 
 
-def _depth(formula: list[Scalar]) -> int:
-    """The longest chain of steps, each of which waits for the one before."""
-    depths: dict[Scalar, int] = {}
-    for x in formula:
-        depths[x] = max((depths[arg] + 1 for arg in x.args), default=0)
-    return max(depths.values(), default=0)
-
-
 class Loops(Nest):
     def emit(self) -> None:
         kernel = self.kernel = self.kernel.with_precise_sum(self.sizes)
@@ -86,11 +78,11 @@ class Loops(Nest):
                 self.compute(vector_cells(point, axis, start, length, lanes))
 
     def interleaved(self, axis: str) -> int:
-        """A long formula waits on its own steps, unless it works on several registers at once."""
+        """How many registers to work on at once."""
         size, points = self.kernel.axes[axis], self.likely(product(self.kernel.axes.values()))
-        if self.kernel.reduced or _depth(self.epilogue) < LIGHT or points < 512 or not isinstance(size, int):
+        if self.kernel.reduced or not self.waits or points < 512 or not isinstance(size, int):
             return 1
-        return next((count for count in (2, 3) if size % (count * self.lanes) == 0), 1)
+        return next((count for count in (4, 3, 2) if size % (count * self.lanes) == 0), 1)
 
     def overlapping(self, axis: str, vectors: int) -> Iterator[tuple[Size, int]] | None:
         """Whole vectors, of which the last reaches back. None unless doing a point twice is harmless."""

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, cast
 
 from lamella.core.compiler.cpu.target import Target
@@ -11,9 +12,11 @@ from lamella.core.compiler.kernel import Axes, Kernel, reduced, stride
 from lamella.core.compiler.stages import CHUNK
 from lamella.core.dims import Size, resolve, substitute, symbol, symbols
 from lamella.core.primitives import identity_of
-from lamella.core.scalar import Scalar
+from lamella.core.scalar import Scalar, depth, walk
 
 Point = dict[str, Size]
+
+LONG_CHAIN = 12
 
 
 class Nest:
@@ -33,6 +36,11 @@ class Nest:
 
     def likely(self, size: Size) -> int:
         return resolve(size, self.sizes)
+
+    @cached_property
+    def waits(self) -> bool:
+        """Whether the epilogue would wait on its own steps, unless it worked on several registers at once."""
+        return depth(self.kernel.results) >= LONG_CHAIN and not self.kernel.scatters
 
     def divide(self, block_sizes: Mapping[str, int]) -> None:
         """Picks the axis that chunks share: the first with blocks enough for an even split, else the longest."""
@@ -145,6 +153,9 @@ class Nest:
         code = self.code
         for cell, total in zip(cells, totals, strict=False):
             cell.known[reduced(total.dtype)] = total
+        if len(cells) > 1 and self.waits:
+            for x, cell in itertools.product(walk(self.kernel.results), cells):
+                code.value(x, cell)
         for cell in cells:
             for x in self.kernel.overwritten:
                 code.value(x, cell)
