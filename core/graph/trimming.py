@@ -144,7 +144,9 @@ def _trimmed_shapes(graph: Graph) -> dict[Tensor, list[Shape]]:
     for node in reversed(graph.operations):
         known = [i for i in _factors(node) if node.inputs[i] in filled]
         made, *reads = whole = [x.shape for x in (node, *node.inputs)]
-        if (known or node in filled or needed[node] != made or isinstance(node.op, p.Slice)) and (loops := _loops_of(node)):
+        if (known or node in filled or needed[node] != made or isinstance(node.op, p.Slice)) and (
+            loops := _loops_of(node)
+        ):
             loops.shorten(loops.result, needed[node])
             if node in filled and not isinstance(node.op, p.View):  # zeros that are read come from a pad
                 loops.shorten(loops.result, filled[node])

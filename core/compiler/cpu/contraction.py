@@ -46,7 +46,7 @@ def register_tile(columns: int, dtype: str, target: Target) -> tuple[int, int]:
             count // vectors * _cycles(tall, vectors) + bool(count % vectors) * _cycles(tall, count % vectors)
         ) / tall
 
-    vectors = min((min(count, n) for n in (usual, usual + 1, usual - 1)), key=cost)
+    vectors = min((min(count, n) for n in (usual, usual + 1, max(usual - 1, 2))), key=cost)
     return vectors * lanes, height(vectors)
 
 
@@ -164,17 +164,15 @@ class Contraction(Nest):
 
     def row_blocks(self, top: Size, bottom: Size) -> Iterator[tuple[Size, int]]:
         """Taller tiles, then shorter ones. A very short tile stalls, so the last few are evened out."""
-        code, tall, count = self.code, self.height, bottom - top
+        code, count = self.code, bottom - top
+        likely = -(-self.extent(self.rows) // (self.chunks if self.rows == self.divided else 1))
+        rows = max(count if isinstance(count, int) else max(likely, min(self.height, 4)), 1)
+        tall = -(-rows // -(-rows // self.height))
         if isinstance(count, int):
-            tiles = max(-(-count // tall), 1)
-            tall = max(-(-count // tiles), 1)
-            end, steps = bottom - (tiles * tall - count) * (tall - 1), [max(tall - 1, 1)]
+            end = top + tall * (count - -(-count // tall) * (tall - 1))
         else:
-            middling, rest = tall * 2 // 3, code.integer("urem", count, tall)
-            borrows = code.pure(
-                f"and i1 {code.compare('eq', rest + tall, 2 * middling)}, {code.compare('sgt', count, tall)}"
-            )
-            end, steps = bottom - code.choose(borrows, rest + tall, rest), [middling]
+            end = top - tall * code.smaller(code.integer("udiv", count + tall - 1, tall) * (tall - 1) - count, 0)
+        steps = [max(tall - 1, 1)]
         if end != top:
             with code.loop(top, end, tall) as row:
                 yield row, tall
