@@ -76,10 +76,11 @@ class Lookup(Encoding):
             for document in self._documents(batch, is_whole(data)):
                 total += 1
                 counts.update(document)
-                containing.update(set(document) if weighted else ())
+                if weighted:
+                    containing.update(set(document))
         found = counts.keys() - {self.mask_token, self.oov_token}
         require_data(self, found)
-        tokens = sorted(found, key=lambda token: (counts[token], token), reverse=True)
+        tokens = sorted(sorted(found, reverse=True), key=counts.__getitem__, reverse=True)
         tokens = tokens[: self.max_tokens and self.max_tokens - len(self._special)]
         weights = np.log1p(total / (1 + np.array([containing[token] for token in tokens]))) if weighted else None
         self.set_vocabulary(tokens, weights)

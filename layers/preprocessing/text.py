@@ -27,7 +27,15 @@ _STANDARDS: dict[Any, Any] = {
     "strip_punctuation": _STRIP,
     None: {},
 }
-_SPLITS: dict[Any, Any] = {"whitespace": re.compile(r"\S+", re.ASCII).findall, "character": list, None: None}
+_WORD = re.compile(r"\S+", re.ASCII)
+
+
+def _words(text: str) -> list[str]:
+    """`split` is faster, and agrees on printable text, whose only white space is the plain one."""
+    return text.split() if text.isprintable() else _WORD.findall(text)
+
+
+_SPLITS: dict[Any, Any] = {"whitespace": _words, "character": list, None: None}
 
 
 def _bucket(text: str, count: int) -> int:

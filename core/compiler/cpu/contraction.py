@@ -101,9 +101,8 @@ class Contraction(Nest):
         if not (kept and self.likely(extent) >= 2 * step and self.is_scattered(self.left)):
             self.emit_slab(product(terms.values()))
             return
-        with self.code.loop(0, -self.code.smaller(-extent, -1), step) as start:  # an empty sum still stores its 0
-            count, shift = self.code.smaller(step, extent - start), {axis: symbol(axis) + start}
-            self.sizes = {**self.sizes, str(count): step}
+        for start, count in self.slabs(extent, step):
+            shift = {axis: symbol(axis) + start}
             self.unfinished = self.code.compare("slt", start + step, extent)
             self.left, self.right = moved(self.left, shift), moved(self.right, shift)
             support = {moved(position, shift): limit for position, limit in kernel.support.items()}

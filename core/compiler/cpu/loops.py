@@ -3,16 +3,21 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from lamella.core.compiler.cpu.nest import Nest, Point
-from lamella.core.compiler.cpu.vectors import Accumulator, Cell, Value
-from lamella.core.compiler.kernel import buffers, loads, stride
-from lamella.core.dims import Size, product
-from lamella.core.dtypes import is_float
+from lamella.core.compiler.cpu.vectors import WIDEST_GAP, Accumulator, Cell, Value
+from lamella.core.compiler.kernel import buffers, loads, moved, stride
+from lamella.core.dims import Size, product, symbol
+from lamella.core.dtypes import ITEMSIZE, is_float
 from lamella.core.scalar import Scalar, walk
 
 LIGHT = 12
 """Expressions of at most this many operations are worth unrolling."""
+
+PAGE, STREAMS = 4096, 8
+"""A processor foresees reads within a page of so many bytes, for about this many pages at once."""
 
 
 def vector_cells(point: Point, axis: str, start: Size, length: int, lanes: int) -> list[Cell]:
@@ -22,7 +27,23 @@ def vector_cells(point: Point, axis: str, start: Size, length: int, lanes: int) 
 
 class Loops(Nest):
     def emit(self) -> None:
+        """A fold down the columns of a wide matrix takes a few rows at a time, each of which is then a stream."""
         kernel = self.kernel = self.kernel.with_precise_sum(self.sizes)
+        axis, extent = next(iter(kernel.reduced.items()), ("", 0))
+        bare = len(kernel.reduced) == 1 and [x.kind for x in kernel.results] == ["reduced"]
+        if not (bare and kernel.axes and any(self.is_wide(x, axis) for x in kernel.reads)):
+            self.emit_whole()
+            return
+        for start, count in self.slabs(extent, STREAMS):
+            slab = kernel.changed(partial(moved, values={axis: symbol(axis) + start}))
+            self.kernel = replace(slab, reduced={axis: count}, resume=kernel.resume + start)
+            self.emit_whole()
+
+    def is_wide(self, x: Scalar, axis: str) -> bool:
+        return stride(x, list(self.kernel.axes)[-1]) == 1 and self.likely(stride(x, axis)) * ITEMSIZE[x.dtype] >= PAGE
+
+    def emit_whole(self) -> None:
+        kernel = self.kernel
         self.body = walk([kernel.body]) if kernel.body else []
         self.epilogue = walk([*kernel.results, *kernel.stores])
         floats = [x.dtype for x in self.body + self.epilogue if is_float(x.dtype)]
@@ -49,7 +70,7 @@ class Loops(Nest):
 
         def instructions(scalars: list[Scalar]) -> int:
             gaps = [abs(self.likely(stride(x, axis))) for x in scalars if x.kind == "load"]
-            return len(scalars) + sum(0 if gap <= 1 else 2 if gap == 2 else 2 * self.lanes for gap in gaps)
+            return len(scalars) + sum(0 if gap <= 1 else gap if gap <= WIDEST_GAP else 2 * self.lanes for gap in gaps)
 
         extent = max(self.likely((self.kernel.axes | self.kernel.reduced)[axis]), 1)
         vectors = math.ceil(extent / self.lanes) / extent
@@ -69,7 +90,7 @@ class Loops(Nest):
 
     def along_parallel(self, axis: str) -> None:
         # A long fold waits on its accumulator, so several run side by side.
-        long = self.likely(product(self.kernel.reduced.values())) > 8
+        long = self.likely(product(self.kernel.reduced.values())) > 8 or self.kernel.resume != 0
         vectors = (8 if len(self.body) <= 3 else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
         vectors = max(min(vectors, self.likely(self.kernel.axes[axis]) // self.lanes), 1)
         lanes = self.lanes * self.interleaved(axis)

@@ -76,6 +76,13 @@ class Nest:
                 yield position, step
             start += count * step
 
+    def slabs(self, extent: Size, step: int) -> Iterator[tuple[Size, Size]]:
+        """The start and the length of each part of a fold. An empty fold has one, so that it still stores."""
+        with self.code.loop(0, -self.code.smaller(-extent, -1), step) as start:
+            count = self.code.smaller(step, extent - start)
+            self.sizes = {**self.sizes, str(count): step}
+            yield start, count
+
     def share(self, count: Size, chunk: Size) -> Size:
         """How many of `count` things go to the chunks before this one."""
         return self.code.integer("udiv", count * chunk, self.chunks)

@@ -18,6 +18,9 @@ from lamella.core.dtypes import ITEMSIZE, is_float
 from lamella.core.scalar import Scalar
 from lamella.core.tree import topological
 
+WIDEST_GAP = 6
+"""Elements up to this far apart are loaded with all between them, and shuffled."""
+
 # kind: the instruction for floats, signed integers and unsigned ones
 _INSTRUCTIONS = {
     "add": ("fadd", "add", "add"),
@@ -226,7 +229,7 @@ class Vectors(Builder):
             )
             return Value(name, dtype, lanes)
 
-        if regular and (span := max(gaps) - min(gaps) + 1) <= 2 * len(gaps):
+        if regular and (span := max(gaps) - min(gaps) + 1) <= WIDEST_GAP * len(gaps):
             value = read(self._addresses(buffer, [offset + min(gaps)], extra)[0], span)
             if list(gaps) != list(range(span)):
                 value = self.shuffle(value, None, [gap - min(gaps) for gap in gaps])
