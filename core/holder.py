@@ -26,8 +26,10 @@ def items_of(container: Any) -> Iterable[Any]:
 
 
 def contents(value: Any) -> list[Any]:
-    """The value, or everything inside it if it is a container."""
-    return [x for item in items_of(value) for x in contents(item)] if isinstance(value, CONTAINERS) else [value]
+    """The value, or everything inside it if it is a container, but for the text and numbers of a vocabulary."""
+    if not isinstance(value, CONTAINERS):
+        return [value]
+    return [x for item in items_of(value) if type(item) not in (str, int) for x in contents(item)]
 
 
 class Holder(Configurable):
