@@ -121,7 +121,8 @@ class _Scheduler:
         points = resolve(product(statement.axes.values()), self.sizes)
         folded = resolve(product(statement.reduced.values()), self.sizes)
         body = 1 if statement.factors else len(walk([statement.body])) if statement.body else 0
-        return points * (folded * body + len(walk(statement.results))) // 16
+        fetched = max((self.shared(statement, x) for x in statement.factors or ()), default=0)
+        return max(points * (folded * body + len(walk(statement.results))) // 16, fetched // 6)
 
     def repeats(self, loop: Loop) -> int:
         return min(resolve(loop.length, self.sizes), 1 << 16)  # a `while` has no end in sight

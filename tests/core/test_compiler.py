@@ -333,3 +333,52 @@ def test_a_large_tables_gradient_is_kept_only_for_the_rows_reached(ids, compiled
     for rows in ids, ids[:7]:
         assert_close(fast(rows, table), step(rows, ops.array(table)))
     assert compiled()[0].plan((("batch", 40),)).size < table.nbytes / 4
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("rows", "products_a_step"), [(1, 1), (3, 1), (40, 2)])
+def test_few_rows_take_their_input_products_before_the_loop(rows, products_a_step, reverse, compiled):
+    def states(x, w):
+        def step(h, x):
+            return (ops.tanh(h @ w[0] + x @ w[1] + 0.1),) * 2
+
+        return ops.scan(step, x[:, 0], ops.swapaxes(x, 0, 1), reverse=reverse)[1]
+
+    x, w = floats(rows, 9, 128), floats(2, 128, 128) / 16
+    assert_close(lamella.jit(states, batched=1)(x, w), states(*map(ops.array, (x, w))), 1e-4)
+    in_loop = [x for x in compiled()[0].kernels if x.factors and "steps" not in x.axes]
+    assert len(in_loop) == products_a_step
+    assert_close(lamella.jit(with_gradients(states), batched=1)(x, w), with_gradients(states)(x, w), 1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_each_thread_keeps_its_block_of_a_large_weight(count, compiled, monkeypatch):
+    monkeypatch.setenv("LAMELLA_THREADS", str(count))
+    weights = [lamella.Variable(floats(390, 300) / 20) for _ in range(2)]
+
+    def step(weight, x):
+        loss, gradient = lamella.value_and_grad(lambda w: ops.mean(ops.tanh(x @ w + 0.5)))(weight.value)
+        weight.assign_sub(gradient)
+        return loss
+
+    fast = lamella.jit(lambda x: step(weights[0], x), batched=1)
+    for rows in 30, 9:
+        assert_close(fast(floats(rows, 390)), step(weights[1], ops.array(floats(rows, 390))))
+    assert_close(*(weight.numpy() for weight in weights))
+    assert [x.axes["part"] for x in compiled()[0].kernels if "part" in x.axes] == [count]
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "any"])
+@pytest.mark.parametrize("shape", [(1, 1030), (61, 1030), (300, 4100)])
+@pytest.mark.parametrize("batched", [0, 1])
+def test_folds_down_wide_columns(name, shape, batched):
+    x = floats(*shape) > 2 if name == "any" else floats(*shape)
+    folded = lamella.jit(lambda x: getattr(ops, name)(x, 0), batched)(x)
+    assert_close(folded, getattr(np, name)(x, 0), 1e-4)
+
+
+@pytest.mark.parametrize("group", [2, 3, 4, 5, 6, 7])
+def test_short_groups_are_folded_across_lanes(group):
+    x = floats(3, 43, group)
+    x[1, 20, -1] = np.nan
+    assert_same(lamella.jit(lambda x: ops.max(x, -1), batched=1)(x), x.max(-1))

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from lamella.core.compiler.cpu.hoisting import with_products_hoisted
 from lamella.core.compiler.cpu.machine import MachineCode
 from lamella.core.compiler.cpu.module import Module
 from lamella.core.compiler.cpu.packing import with_weights_packed
@@ -35,7 +36,8 @@ class Executable:
     def __init__(self, job: Job, sizes: Sizes, target: Target) -> None:
         self.job, self.target = job, target
         self.lowered, self.constants = lower(job.graph, job.updated, dict(sizes))
-        packed = [part for x in self.lowered.compute for part in with_weights_packed(x, target, dict(sizes))]
+        hoisted = [part for x in self.lowered.compute for part in with_products_hoisted(x, dict(sizes))]
+        packed = [part for x in hoisted for part in with_weights_packed(x, target, dict(sizes))]
         compute, commit = schedule(replace(self.lowered, compute=packed), dict(sizes), target.threads)
         self.stages = list(stages_in(compute + commit))
         self.kernels = [kernel for stage in self.stages for kernel in stage.kernels]

@@ -16,6 +16,9 @@ from lamella.core.scalar import Scalar, walk
 LIGHT = 12
 """Expressions of at most this many operations are worth unrolling."""
 
+SIDE_BY_SIDE = 8
+"""A long fold waits on its accumulator, so this many vectors of a light one run together."""
+
 PAGE, STREAMS = 4096, 8
 """A processor foresees reads within a page of so many bytes, for about this many pages at once."""
 
@@ -89,9 +92,12 @@ class Loops(Nest):
         self.finish(cells, self.fold(cells, 8 if len(self.body) <= LIGHT else 1) if self.kernel.body else ())
 
     def along_parallel(self, axis: str) -> None:
-        # A long fold waits on its accumulator, so several run side by side.
         long = self.likely(product(self.kernel.reduced.values())) > 8 or self.kernel.resume != 0
-        vectors = (8 if len(self.body) <= 3 else 4) if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
+        vectors = (
+            SIDE_BY_SIDE // (1 if len(self.body) <= 3 else 2)
+            if long and len(self.body + self.epilogue) <= 2 * LIGHT
+            else 1
+        )
         vectors = max(min(vectors, self.likely(self.kernel.axes[axis]) // self.lanes), 1)
         lanes = self.lanes * self.interleaved(axis)
         for point in self.others({axis: vectors * lanes}):

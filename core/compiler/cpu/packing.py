@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lamella.core.compiler.cpu.contraction import NEAR_BYTES, register_tile
+from lamella.core.compiler.cpu.loops import SIDE_BY_SIDE
 from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.kernel import (
     ROW,
@@ -55,12 +56,12 @@ def _split(
     if ROW in symbols(weight.data.offset) or not symbols(weight.data.offset) <= {*loops, *sizes}:
         return None
     rows = resolve(product(loops[axis] for axis in others if stride(weight, axis) == 0), sizes)
-    if rows < least_rows or (rows == 1 and stride(weight, columns) == 1):
-        return None
-
-    panel = register_tile(width, weight.dtype, target)[0] if rows > 1 else width
+    panel = register_tile(width, weight.dtype, target)[0] if rows > 1 else SIDE_BY_SIDE * target.lanes(weight.dtype)
     small = resolve(product(kernel.reduced.values()), sizes) * width * ITEMSIZE[weight.dtype] <= NEAR_BYTES
     panel = width if width % panel or small else panel
+    if rows < least_rows or (rows == 1 and panel == width and stride(weight, columns) == 1):
+        return None
+
     split = {columns: symbol("panel") * panel + symbol(columns)} if panel < width else {}
     outer = {axis: loops[axis] for axis in others} | ({"panel": width // panel} if split else {})
     weight = moved(weight, split)
