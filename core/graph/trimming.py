@@ -74,7 +74,7 @@ def _loops_of(node: Tensor) -> _Loops | None:
             extents, index = _over(x.shape)
             return _Loops(extents, op.interior(x.shape).source(index, node), [index])
         case p.Reshape(), [x]:
-            return _splitting(x, node) or (merge := _splitting(node, x)) and _reversed(merge)
+            return _splitting(x, node) or _merging(x, node)
         case p.View() as op, [x]:
             return _Loops(extents, index, [op.source(index, x)])
     return None
@@ -91,8 +91,9 @@ def _splitting(coarse: Tensor, fine: Tensor) -> _Loops | None:
     return _Loops(extents, index, [op.source(index, coarse)], extents.keys() - first)
 
 
-def _reversed(loops: _Loops) -> _Loops:
-    return replace(loops, result=loops.operands[0], operands=[loops.result])
+def _merging(fine: Tensor, coarse: Tensor) -> _Loops | None:
+    loops = _splitting(coarse, fine)
+    return loops and replace(loops, result=loops.operands[0], operands=[loops.result])
 
 
 def _factors(node: Tensor) -> Sequence[int]:
