@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from lamella.core.compiler.kernel import Buffer, Kernel, Loop, Place, Statement, buffers, dense_strides
-from lamella.core.dims import product, symbol
+from lamella.core.compiler.kernel import ROW, Axes, Buffer, Kernel, Loop, Place, Statement, buffers, dense_strides, moved
+from lamella.core.dims import Size, product, symbol
 from lamella.core.scalar import walk
 from lamella.core.tree import topological
 
@@ -38,7 +38,7 @@ def merge(statements: list[Statement]) -> list[Statement]:
 def _joined(host: Statement, guest: Statement) -> Kernel | None:
     if isinstance(host, Loop) or isinstance(guest, Loop) or guest.body or host.scatters or guest.scatters:
         return None
-    if list(host.axes.items()) != list(guest.axes.items()):
+    if not (guest := _over(guest, host.axes)):
         return None
     written = set(buffers(host.writes))
     if any(x.data.buffer in written and x not in host.stores for x in guest.reads):
@@ -48,6 +48,23 @@ def _joined(host: Statement, guest: Statement) -> Kernel | None:
     stores = dict(zip(guest.stores, values, strict=False))
     joined = replace(host, stores=host.stores | stores, checks=host.checks + values[len(stores) :])
     return joined if len(walk(joined.results)) <= MAX_OPERATIONS else None
+
+
+def _over(kernel: Kernel, axes: Axes) -> Kernel | None:
+    """The same elementwise kernel on other axes, if those only split its own."""
+    if list(kernel.axes.items()) == list(axes.items()):
+        return kernel
+    finer, index = list(axes.items()), dict[str, Size]()
+    for axis, size in kernel.axes.items():
+        position: Size = 0
+        covered: Size = 1
+        while covered != size and finer and (finer[0][0] == ROW) == (axis == ROW):
+            name, extent = finer.pop(0)
+            position, covered = position * extent + symbol(name), covered * extent
+        if covered != size:
+            return None
+        index[axis] = position
+    return None if finer else kernel.changed(lambda x: moved(x, index), axes=axes)
 
 
 def in_place(assignments: list[Kernel]) -> tuple[list[Statement], list[Statement]]:
