@@ -3,7 +3,18 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from lamella.core.compiler.kernel import ROW, Axes, Buffer, Kernel, Loop, Place, Statement, buffers, dense_strides, moved
+from lamella.core.compiler.kernel import (
+    ROW,
+    Axes,
+    Buffer,
+    Kernel,
+    Loop,
+    Place,
+    Statement,
+    buffers,
+    dense_strides,
+    moved,
+)
 from lamella.core.dims import Size, product, symbol
 from lamella.core.scalar import walk
 from lamella.core.tree import topological

@@ -31,12 +31,15 @@ from lamella.core.compiler.kernel import (
     whole_lines,
 )
 from lamella.core.compiler.rows import keeps_to_rows, mixes_rows, sums_in, with_partial_sums
-from lamella.core.dims import BATCH, product, resolve, symbol
+from lamella.core.dims import BATCH, Size, product, resolve, symbol
 from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, walk
 
 CHUNK, TILE, FIRST, COUNT, DONE = map(symbol, ("chunk", "tile", "first", "count", "done"))
 """The chunk being run, and a whole tile's rows. This tile's first row, its rows, and the chunk's rows before it."""
+
+PART = "part"
+"""The axis over the blocks of a sum that threads share."""
 
 CACHE_BYTES = 256 * 1024
 """What a thread can count on keeping in its own cache."""
@@ -106,6 +109,7 @@ class _Scheduler:
     def __init__(self, sizes: Mapping[str, int], threads: int, lowered: Lowered) -> None:
         self.sizes, self.threads = sizes, threads
         self.updated = set(buffers(x for statement in lowered.commit for x in statement.writes))
+        self.looped = set(kernels_in(x for x in lowered.compute if isinstance(x, Loop)))
         self.partial: set[Statement] = set()
         # One division of the rows for all stages, so that each thread finds its rows in its cache.
         tiled = sum(self.cycles(x) for x in lowered.compute if self.by_rows(x) or self.sums_rows(x))
@@ -149,7 +153,7 @@ class _Scheduler:
             return not mixes_rows(statement, sums) and all(map(self.by_rows, others))
         # Every tile would read all of a large weight. Dividing its columns reads it once.
         large = any(self.shared(statement, x) * ITEMSIZE[x.dtype] > CACHE_BYTES for x in statement.factors or ())
-        return ROW in statement.independent and not large
+        return ROW in statement.independent and not large and not self.stays(statement)
 
     def sums_rows(self, statement: Statement) -> bool:
         """Whether it reduces over rows to a result small enough to keep one for each chunk."""
@@ -172,25 +176,40 @@ class _Scheduler:
         self.partial.add(first)
         return [first, replace(kernel, reduced={"k0": self.row_chunks}, body=each, support={})]
 
+    def stays(self, kernel: Kernel) -> Scalar | None:
+        """A weight that changes at each step, and would cost more to pass between threads than its few rows do."""
+        if kernel in self.looped or list(kernel.axes)[:-1] not in ([ROW], [PART, ROW]) or len(kernel.reduced) != 1:
+            return None
+        least = (3 * self.threads * self.sizes["batch"]) ** 2
+        found = (x for x in kernel.factors or () if x.data.buffer in self.updated and self.shared(kernel, x) >= least)
+        return next(found, None) if self.chunks_for(self.cycles(kernel)) > 1 else None
+
     def by_terms(self, kernel: Kernel) -> list[Statement]:
-        """A product of few rows by a large weight, as one partial sum for each block of the weight's memory.
+        """A product by a weight that stays, as one partial sum for each block of the weight's memory.
 
         Its gradients and its update are divided into the same blocks, so that no block leaves its thread's cache.
         """
-        if not (kernel.factors and len(kernel.axes) == 2 and len(kernel.reduced) == 1) or self.by_rows(kernel):
+        if not (kernel.body and (weight := self.stays(kernel))):
             return [kernel]
-        (rows, _), (columns, width), (axis, depth) = (kernel.axes | kernel.reduced).items()
-        updated = any(x.data.buffer in self.updated and stride(x, axis) == width for x in kernel.factors)
-        parts = self.chunks_for(self.cycles(kernel))
-        even = parts > 1 and isinstance(depth, int) and depth % parts == 0
-        if not (rows == ROW and updated and even and 2 * parts * self.sizes["batch"] <= int(depth)):
+        _, (columns, width), (axis, depth) = (kernel.axes | kernel.reduced).items()
+        if stride(weight, axis) != width or not isinstance(depth, int):
             return [kernel]
-        result, shift = reduced(kernel.factors[0].dtype), {axis: symbol("part") * (depth // parts) + symbol(axis)}
-        sums = Place(Buffer(result.dtype, BATCH * parts * width), (parts * width, width, 1))
-        own, each = (sums.at((symbol(ROW), symbol(part), symbol(columns))) for part in ("part", axis))
-        first = replace(kernel, axes={"part": parts} | kernel.axes, stores={own: result}, checks=[])
-        first = first.changed(lambda x: moved(x, shift), reduced={axis: depth // parts})
-        return [first, replace(kernel, reduced={axis: parts}, body=each, support={})]
+        parts, result = self.chunks_for(self.cycles(kernel)), reduced(weight.dtype)
+        sums = Place(Buffer(weight.dtype, BATCH * parts * width), (parts * width, width, 1))
+        own, each = (sums.at((symbol(ROW), symbol(part), symbol(columns))) for part in (PART, axis))
+
+        def term(position: Size) -> Scalar:
+            a, b = (moved(x, {axis: position}) for x in kernel.factors or ())
+            return a * b
+
+        share = {axis: depth // parts}
+        first = replace(kernel, axes={PART: parts} | kernel.axes, stores={own: result}, checks=[], reduced=share)
+        total = sum(map(term, range(depth - depth % parts, depth)), result)
+        last = kernel.changed(lambda x: total if x is result else x, reduced={axis: parts}, support={})
+        return [
+            replace(first, body=term(symbol(PART) * share[axis] + symbol(axis)), support={}),
+            replace(last, body=each),
+        ]
 
     def split(self, statement: Statement) -> list[Statement]:
         """With each sum over rows that can be partial made so."""

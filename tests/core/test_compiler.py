@@ -354,7 +354,7 @@ def test_few_rows_take_their_input_products_before_the_loop(rows, products_a_ste
 @pytest.mark.parametrize("count", [2, 3])
 def test_each_thread_keeps_its_block_of_a_large_weight(count, compiled, monkeypatch):
     monkeypatch.setenv("LAMELLA_THREADS", str(count))
-    weights = [lamella.Variable(floats(390, 300) / 20) for _ in range(2)]
+    weights = [lamella.Variable(floats(391, 300) / 20) for _ in range(2)]
 
     def step(weight, x):
         loss, gradient = lamella.value_and_grad(lambda w: ops.mean(ops.tanh(x @ w + 0.5)))(weight.value)
@@ -363,9 +363,10 @@ def test_each_thread_keeps_its_block_of_a_large_weight(count, compiled, monkeypa
 
     fast = lamella.jit(lambda x: step(weights[0], x), batched=1)
     for rows in 30, 9:
-        assert_close(fast(floats(rows, 390)), step(weights[1], ops.array(floats(rows, 390))))
+        assert_close(fast(floats(rows, 391)), step(weights[1], ops.array(floats(rows, 391))))
     assert_close(*(weight.numpy() for weight in weights))
-    assert [x.axes["part"] for x in compiled()[0].kernels if "part" in x.axes] == [count]
+    divided = [kernel for stage in compiled()[0].stages for kernel in stage.divided]
+    assert [x.axes["part"] for x in divided if "part" in x.axes] == [count]
 
 
 @pytest.mark.parametrize("name", ["sum", "max", "any"])
