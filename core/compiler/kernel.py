@@ -101,6 +101,10 @@ class Place(NamedTuple):
     def at(self, index: Shape) -> Scalar:
         return load(self.buffer, self.offset + dot(index, self.strides))
 
+    def block(self, position: Size) -> Place:
+        """Where one item along the first axis lies."""
+        return Place(self.buffer, self.strides[1:], self.offset + position * self.strides[0])
+
 
 def whole_lines(size: Any) -> Any:
     """A size, run-time or not, rounded up to a multiple of the bytes in a cache line."""

@@ -154,6 +154,7 @@ class _Lowering:
         self.readers: dict[Tensor, Reader] = {}
         self.results: dict[Tensor, dict[int, Place]] = {}
         self.totals: dict[Tensor, list[Place]] = defaultdict(list)
+        self.homes: dict[Tensor, Place] = {}
         self.elements: dict[tuple[int, Shape], Scalar] = {}
 
     def graph(
@@ -175,7 +176,9 @@ class _Lowering:
             for kernel in kernels_in(self.statements[made:]):
                 kernel.born = kernel.born or node.born
         for position, target in targets.items():
-            self.copy(graph.outputs[position], target)
+            index = loop_axes((x := graph.outputs[position]).shape)[1]
+            if self.element(x, index) is not target(index):
+                self.copy(x, target)
         staging, commit = in_place([self.copying(graph.outputs[i], target) for i, target in updates.items()])
         return merge(self.statements + staging), commit
 
@@ -250,7 +253,7 @@ class _Lowering:
 
     def store(self, node: Tensor) -> None:
         """Gives the node a buffer, and adds the statements that fill it."""
-        place, (axes, index) = _scratch(node.spec), loop_axes(node.shape)
+        place, (axes, index) = self.homes.get(node) or _scratch(node.spec), loop_axes(node.shape)
         zeros = _zeros(node.spec, place)
         match node.op, node.inputs:
             case p.Reduce(combine, dropped), [x]:
@@ -268,7 +271,7 @@ class _Lowering:
                 self.copy(x, lambda i: place.at(interior.source(i, node)))
             case p.Concatenate(axis) as op, parts:
                 for part, start in zip(parts, op.starts(*parts), strict=False):
-                    self.copy(part, place._replace(offset=start * place.strides[axis]).at)
+                    self.copy(part, place._replace(offset=place.offset + start * place.strides[axis]).at)
             case p.ScatterAdd(axis), [updates, indices]:
                 axes, index = loop_axes(updates.shape)
                 target = self.indirect(place.at, node.shape, axis, indices, index)
@@ -338,7 +341,9 @@ class _Lowering:
         for position, term in sums.items():
             inner.totals[term].append(places[indices[position]])
         body = Graph(body.inputs, [sums.get(position, x) for position, x in enumerate(body.outputs)], body.checks)
-        targets = {position: _at_step(places[i].at, step) for position, i in enumerate(indices) if i >= op.carries}
+        blocks = {position: places[i].block(*step) for position, i in enumerate(indices) if i >= op.carries}
+        inner.homes = {body.outputs[position]: block for position, block in blocks.items()}  # made where it is kept
+        targets = {position: block.at for position, block in blocks.items()}
         updates = {position: inputs[indices[position]] for position in carried if position not in sums}
         compute, advance = inner.graph(body, inputs, targets, updates)
         stops = op.guard is not None and op.guard < op.carries
