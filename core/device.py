@@ -18,6 +18,9 @@ ArrayModule: TypeAlias = Any
 """`numpy` or `cupy`."""
 
 CACHE_LINE = 64
+PAGE = 4096
+"""A processor reads ahead within a page of so many bytes, even into what another core is writing."""
+
 DLPACK_CUDA = 2
 
 MOST_PINNED = 64 << 20

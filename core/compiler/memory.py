@@ -6,8 +6,12 @@ from itertools import count
 
 from lamella.core.compiler.kernel import Buffer, Loop, Statement, buffers, whole_lines
 from lamella.core.compiler.stages import CACHE_BYTES, Repeat, Stage, Step, stages_in
+from lamella.core.device import CACHE_LINE, PAGE
 from lamella.core.dims import Size, resolve
 from lamella.core.scalar import Scalar
+
+APART = PAGE + CACHE_LINE
+"""The bytes left free before each thread's own."""
 
 
 @dataclass
@@ -100,6 +104,7 @@ class Planner:
         for _, spans in self.tiled.values():
             private, end = pack(spans, sizes, workspace)
             offsets, thread_bytes = offsets | private, max(thread_bytes, end)
+        threads_at, thread_bytes = threads_at + APART, thread_bytes + APART
         return Plan(offsets, tiles, threads_at, thread_bytes, threads_at + thread_bytes * self.threads)
 
 

@@ -20,6 +20,7 @@ from lamella.core.compiler.kernel import (
     whole_lines,
 )
 from lamella.core.dims import Size, resolve, symbol
+from lamella.core.dtypes import ITEMSIZE
 from lamella.core.primitives import ADD
 from lamella.core.scalar import Scalar
 
@@ -53,16 +54,19 @@ def mixes_rows(loop: Loop, sums: list[Kernel]) -> bool:
 
 
 def with_partial_sums(
-    loop: Loop, sums: list[Kernel], part: Size, parts: Size
+    loop: Loop, sums: list[Kernel], part: Size, parts: Size, gap: int = 0
 ) -> tuple[list[Kernel], Loop, list[Kernel]]:
-    """A loop that adds to the copy `part` of each sum, between the kernels that clear and that finish the copies."""
+    """A loop that adds to the copy `part` of each sum, between the kernels that clear and that finish the copies.
+
+    The copies have `gap` bytes after them.
+    """
     before, after, element = list[Kernel](), list[Kernel](), symbol("i0")
 
     def partial(kernel: Kernel) -> Kernel:
         stores = {}
         for target, value in kernel.stores.items():
             whole, total = load(target.data.buffer, element), reduced(target.dtype)
-            apart = whole_lines(size := target.data.buffer.size)
+            apart = whole_lines(size := target.data.buffer.size) + gap // ITEMSIZE[target.dtype]
             copies = Buffer(target.dtype, apart * parts)
             own, each = load(copies, part * apart + target.data.offset), load(copies, symbol("k0") * apart + element)
             stores[own], finished = own + total, total if value is total else whole + total

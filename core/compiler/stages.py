@@ -31,6 +31,7 @@ from lamella.core.compiler.kernel import (
     whole_lines,
 )
 from lamella.core.compiler.rows import keeps_to_rows, mixes_rows, sums_in, with_partial_sums
+from lamella.core.device import PAGE
 from lamella.core.dims import BATCH, Size, product, resolve, symbol
 from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, walk
@@ -217,7 +218,8 @@ class _Scheduler:
             return self.in_two_parts(statement) if self.sums_rows(statement) else self.by_terms(statement)
         if not self.by_rows(statement):
             return [statement]
-        before, loop, after = with_partial_sums(statement, sums_in(statement, self.sizes), CHUNK, self.row_chunks)
+        sums = sums_in(statement, self.sizes)
+        before, loop, after = with_partial_sums(statement, sums, CHUNK, self.row_chunks, gap=PAGE)
         self.partial.add(loop)
         return [*before, loop, *after]
 

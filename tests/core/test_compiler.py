@@ -19,6 +19,7 @@ from lamella.core.compiler.cpu.sparse import SparseContraction
 from lamella.core.compiler.cpu.target import host
 from lamella.core.compiler.cpu.teamwork import Teamwork
 from lamella.core.compiler.kernel import Loop, kernels_in
+from lamella.core.compiler.memory import APART
 from lamella.core.compiler.stages import schedule
 from tests.helpers import assert_close, assert_same, floats
 
@@ -106,7 +107,7 @@ def test_buffers_share_memory(compiled):
         return x
 
     lamella.jit(chain)(floats(64, 64), floats(64, 64))
-    assert compiled()[0].plan(()).threads_at == 2 * 64 * 64 * 4
+    assert compiled()[0].plan(()).threads_at == 2 * 64 * 64 * 4 + APART
 
 
 def test_long_chains_need_no_deep_recursion():

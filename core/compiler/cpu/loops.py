@@ -9,6 +9,7 @@ from functools import partial
 from lamella.core.compiler.cpu.nest import Nest, Point
 from lamella.core.compiler.cpu.vectors import WIDEST_GAP, Accumulator, Cell, Value
 from lamella.core.compiler.kernel import buffers, loads, moved, stride
+from lamella.core.device import PAGE
 from lamella.core.dims import Size, product, symbol
 from lamella.core.dtypes import ITEMSIZE, is_float
 from lamella.core.scalar import Scalar, walk
@@ -19,8 +20,8 @@ LIGHT = 12
 SIDE_BY_SIDE = 8
 """A long fold waits on its accumulator, so this many vectors of a light one run together."""
 
-PAGE, STREAMS = 4096, 8
-"""A processor foresees reads within a page of so many bytes, for about this many pages at once."""
+STREAMS = 8
+"""A processor reads ahead in about this many pages at once."""
 
 
 def vector_cells(point: Point, axis: str, start: Size, length: int, lanes: int) -> list[Cell]:
