@@ -118,8 +118,12 @@ def _each(choose: Callable[[Any, Any], Size], a: Shape, b: Shape) -> Shape:
 
 
 def _filled(graph: Graph) -> dict[Tensor, Shape]:
-    """For some nodes, the ends past which they are 0."""
-    filled: dict[Tensor, Shape] = {}
+    """For some nodes, the ends past which they are 0.
+
+    Zeros count only from a pad that undoes an earlier slice, as its gradient does. Other padding must still give NaN
+    for 0 / 0, which a program may go on to test for.
+    """
+    filled, inverses = dict[Tensor, Shape](), set[p.Pad]()
 
     def ends(node: Tensor, known: Iterable[int]) -> Shape:
         if not (loops := _loops_of(node)):
@@ -129,9 +133,11 @@ def _filled(graph: Graph) -> dict[Tensor, Shape]:
         return loops.reach(loops.result, node)
 
     for node in graph.operations:
+        if isinstance(node.op, p.Slice):
+            inverses.add(p.Pad(node.op.starts, node.op.steps, node.inputs[0].shape))
         if node.op in (p.ADD, p.SUBTRACT) and all(x in filled for x in node.inputs):
             filled[node] = _each(max, ends(node, [0]), ends(node, [1]))
-        elif (known := [i for i in _factors(node) if node.inputs[i] in filled]) or isinstance(node.op, p.Pad):
+        elif (known := [i for i in _factors(node) if node.inputs[i] in filled]) or node.op in inverses:
             filled[node] = ends(node, known)
         if filled.get(node) == node.shape:
             del filled[node]

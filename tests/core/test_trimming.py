@@ -109,3 +109,14 @@ def test_random_graphs_keep_their_values():
         saved += short is not graph
         assert_close(short.evaluate([x, w], {"batch": 3, "length": x.shape[1]}), expected, 1e-9)
     assert saved > 100
+
+
+@pytest.mark.parametrize("formula", [lambda x: x / abs(x), lambda x: x * ops.log(x * x), lambda x: ops.tanh(1 / -x)])
+def test_arithmetic_on_padding_is_not_taken_for_zero(formula):
+    def function(x, w):
+        x = ops.pad(x, [(0, 0), (0, 2)])
+        y = formula(x)
+        return ops.where(ops.isnan(y), 1.0, y) @ w, x @ w
+
+    x, w = ops.array(floats(2, 3)), ops.array(floats(5, 2))
+    assert_close(lamella.jit(function)(x, w), function(x, w))
