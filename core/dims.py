@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, overload
 
 from lamella.core.errors import NeedsSize
 from lamella.core.state import current
@@ -201,6 +201,15 @@ def divide_exactly(dividend: Size, divisor: Size) -> Size | None:
         term = _from_terms({tuple(left): count // divisor_count})
         quotient, dividend = quotient + term, dividend - term * divisor
     return quotient
+
+
+@overload
+def ceiling(size: int, step: int) -> int: ...
+@overload
+def ceiling(size: Size, step: int) -> Size: ...
+def ceiling(size: Size, step: int) -> Size:
+    """How many blocks of `step` cover a size."""
+    return (size + step - 1) // step
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -203,6 +203,10 @@ class Kernel:
         fields.setdefault("support", {change(position): limit for position, limit in self.support.items()})
         return replace(self, stores=stores, checks=[new[ok] for ok in self.checks], body=body, **fields)
 
+    def into(self, target: Scalar, **fields: Any) -> Kernel:
+        """The fold alone, which stores its result as it is."""
+        return replace(self, stores={target: reduced(target.dtype)}, checks=[], **fields)
+
     def with_precise_sum(self, sizes: Mapping[str, int]) -> Kernel:
         """With a long float32 sum kept in float64."""
         long = resolve(product(self.reduced.values()), sizes) > LONG_SUM

@@ -49,9 +49,9 @@ def merge(statements: list[Statement]) -> list[Statement]:
 def _joined(host: Statement, guest: Statement) -> Kernel | None:
     if isinstance(host, Loop) or isinstance(guest, Loop) or guest.body or host.scatters or guest.scatters:
         return None
-    if not (guest := _over(guest, host.axes)):
+    if not (aligned := _over(guest, host.axes)):
         return None
-    written = set(buffers(host.writes))
+    guest, written = aligned, set(buffers(host.writes))
     if any(x.data.buffer in written and x not in host.stores for x in guest.reads):
         return None
     inlined = replace(guest, stores={}, checks=list(guest.stores.values()) + guest.checks)

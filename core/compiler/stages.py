@@ -8,8 +8,8 @@ sum over rows becomes one partial sum for each chunk of rows, and a later kernel
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from lamella.core.compiler.kernel import (
@@ -18,29 +18,23 @@ from lamella.core.compiler.kernel import (
     Kernel,
     Loop,
     Lowered,
-    Place,
     Statement,
     accesses,
     buffers,
-    dense_strides,
     in_buffer,
     kernels_in,
     moved,
-    reduced,
     stride,
-    whole_lines,
 )
+from lamella.core.compiler.partials import PART, by_chunks, by_terms
 from lamella.core.compiler.rows import keeps_to_rows, mixes_rows, sums_in, with_partial_sums
 from lamella.core.device import PAGE
-from lamella.core.dims import BATCH, Size, product, resolve, symbol
+from lamella.core.dims import product, resolve, symbol
 from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, walk
 
 CHUNK, TILE, FIRST, COUNT, DONE = map(symbol, ("chunk", "tile", "first", "count", "done"))
 """The chunk being run, and a whole tile's rows. This tile's first row, its rows, and the chunk's rows before it."""
-
-PART = "part"
-"""The axis over the blocks of a sum that threads share."""
 
 CACHE_BYTES = 256 * 1024
 """What a thread can count on keeping in its own cache."""
@@ -120,7 +114,7 @@ class _Scheduler:
         return max(min(self.threads, cycles // GRAIN), 1)
 
     def cycles(self, statement: Statement) -> int:
-        """A rough cost."""
+        """A rough cost: 16 operations a cycle or, if a weight is used too seldom, 6 of its elements."""
         if isinstance(statement, Loop):
             return self.repeats(statement) * sum(map(self.cycles, statement.body))
         points = resolve(product(statement.axes.values()), self.sizes)
@@ -164,19 +158,6 @@ class _Scheduler:
         result = resolve(product(statement.axes.values()), self.sizes) * ITEMSIZE[statement.body.dtype]
         return result <= min(CACHE_BYTES, sum(resolve(x.bytes, self.sizes) for x in buffers(statement.reads)))
 
-    def in_two_parts(self, kernel: Kernel) -> list[Statement]:
-        """A reduction over rows as a partial one for each chunk, and the kernel that finishes it."""
-        assert kernel.body
-        shape, index = tuple(kernel.axes.values()), tuple(map(symbol, kernel.axes))
-        result, strides = reduced(kernel.body.dtype), dense_strides(shape)
-        apart = whole_lines(product(shape))  # no two chunks write to one cache line
-        sums = Buffer(result.dtype, apart * self.row_chunks)
-        own = Place(sums, strides, CHUNK * apart).at(index)
-        each = Place(sums, strides, symbol("k0") * apart).at(index)
-        first = replace(kernel, stores={own: result}, checks=[], resume=DONE)
-        self.partial.add(first)
-        return [first, replace(kernel, reduced={"k0": self.row_chunks}, body=each, support={})]
-
     def stays(self, kernel: Kernel) -> Scalar | None:
         """A weight that changes at each step, and would cost more to pass between threads than its few rows do."""
         if kernel in self.looped or list(kernel.axes)[:-1] not in ([ROW], [PART, ROW]) or len(kernel.reduced) != 1:
@@ -185,37 +166,22 @@ class _Scheduler:
         found = (x for x in kernel.factors or () if x.data.buffer in self.updated and self.shared(kernel, x) >= least)
         return next(found, None) if self.chunks_for(self.cycles(kernel)) > 1 else None
 
-    def by_terms(self, kernel: Kernel) -> list[Statement]:
-        """A product by a weight that stays, as one partial sum for each block of the weight's memory.
+    def split_kernel(self, kernel: Kernel) -> Sequence[Statement]:
+        if self.sums_rows(kernel):
+            first, last = by_chunks(kernel, CHUNK, self.row_chunks, DONE)
+            self.partial.add(first)
+            return first, last
+        if weight := self.stays(kernel):
+            # Its gradients and its update go by blocks of its memory. If this does too, none leaves its cache.
+            _, (_, width), (axis, depth) = (kernel.axes | kernel.reduced).items()
+            if stride(weight, axis) == width and isinstance(depth, int):
+                return by_terms(kernel, self.chunks_for(self.cycles(kernel)))
+        return [kernel]
 
-        Its gradients and its update are divided into the same blocks, so that no block leaves its thread's cache.
-        """
-        if not (kernel.body and (weight := self.stays(kernel))):
-            return [kernel]
-        _, (columns, width), (axis, depth) = (kernel.axes | kernel.reduced).items()
-        if stride(weight, axis) != width or not isinstance(depth, int):
-            return [kernel]
-        parts, result = self.chunks_for(self.cycles(kernel)), reduced(weight.dtype)
-        sums = Place(Buffer(weight.dtype, BATCH * parts * width), (parts * width, width, 1))
-        own, each = (sums.at((symbol(ROW), symbol(part), symbol(columns))) for part in (PART, axis))
-
-        def term(position: Size) -> Scalar:
-            a, b = (moved(x, {axis: position}) for x in kernel.factors or ())
-            return a * b
-
-        share = {axis: depth // parts}
-        first = replace(kernel, axes={PART: parts} | kernel.axes, stores={own: result}, checks=[], reduced=share)
-        total = sum(map(term, range(depth - depth % parts, depth)), result)
-        last = kernel.changed(lambda x: total if x is result else x, reduced={axis: parts}, support={})
-        return [
-            replace(first, body=term(symbol(PART) * share[axis] + symbol(axis)), support={}),
-            replace(last, body=each),
-        ]
-
-    def split(self, statement: Statement) -> list[Statement]:
-        """With each sum over rows that can be partial made so."""
+    def split(self, statement: Statement) -> Sequence[Statement]:
+        """With each sum that is better off in parts made so."""
         if isinstance(statement, Kernel):
-            return self.in_two_parts(statement) if self.sums_rows(statement) else self.by_terms(statement)
+            return self.split_kernel(statement)
         if not self.by_rows(statement):
             return [statement]
         sums = sums_in(statement, self.sizes)

@@ -1,12 +1,13 @@
 """Trimming the ends of axes that are never read, or that hold only zeros.
 
 Pooling drops the last row of an odd size, so the convolution before it need not compute that row, nor its
-gradients multiply by it. A term that is trimmed as 0 gives no NaN where its other factor is not finite.
+gradients multiply by it. A gradient that is trimmed as 0 has no sign, and gives no NaN with a factor
+that is not finite.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lamella.core import primitives as p
 from lamella.core.dims import Shape, Size, resolve, symbol, symbols, terms
@@ -49,6 +50,13 @@ class _Loops:
             resolve(position, last) + 1 if self.rises(position) and isinstance(size, int) else size
             for position, size in zip(index, x.shape, strict=True)
         )
+
+
+class _Zeros(NamedTuple):
+    """A node is 0 past `ends`, because its operands at the positions `factors` are."""
+
+    ends: Shape
+    factors: Sequence[int]
 
 
 def _over(shape: Shape, prefix: str = "i") -> tuple[dict[str, int], Shape]:
@@ -117,48 +125,45 @@ def _each(choose: Callable[[Any, Any], Size], a: Shape, b: Shape) -> Shape:
     return tuple(x if symbols(x, y) else choose(x, y) for x, y in zip(a, b, strict=True))
 
 
-def _filled(graph: Graph) -> dict[Tensor, Shape]:
-    """For some nodes, the ends past which they are 0.
+def _zeros_in(graph: Graph) -> dict[Tensor, _Zeros]:
+    """Those of a slice's gradient, for as long as the arithmetic on them is linear: `g / abs(g)` must still be NaN."""
+    found, gradients = dict[Tensor, _Zeros](), set[Tensor]()
 
-    Zeros count only from a pad that undoes an earlier slice, as its gradient does. Other padding must still give NaN
-    for 0 / 0, which a program may go on to test for.
-    """
-    filled, inverses = dict[Tensor, Shape](), set[p.Pad]()
+    def is_short(x: Tensor) -> bool:
+        return x in found and found[x].ends != x.shape
 
-    def ends(node: Tensor, known: Iterable[int]) -> Shape:
+    def ends(node: Tensor, factors: Iterable[int]) -> Shape:
         if not (loops := _loops_of(node)):
             return node.shape
-        for i in known:
-            loops.shorten(loops.operands[i], filled[node.inputs[i]])
+        for i in factors:
+            loops.shorten(loops.operands[i], found[node.inputs[i]].ends)
         return loops.reach(loops.result, node)
 
     for node in graph.operations:
-        if isinstance(node.op, p.Slice):
-            inverses.add(p.Pad(node.op.starts, node.op.steps, node.inputs[0].shape))
-        if node.op in (p.ADD, p.SUBTRACT) and all(x in filled for x in node.inputs):
-            filled[node] = _each(max, ends(node, [0]), ends(node, [1]))
-        elif (known := [i for i in _factors(node) if node.inputs[i] in filled]) or node.op in inverses:
-            filled[node] = ends(node, known)
-        if filled.get(node) == node.shape:
-            del filled[node]
-    return filled
+        first, count = isinstance(node.op, p.Pad) and node.op.is_gradient, sum(x in gradients for x in node.inputs)
+        if not (first or count):
+            continue
+        gradients.add(node)
+        factors = [i for i in _factors(node) if is_short(node.inputs[i])]
+        if node.op in (p.ADD, p.SUBTRACT) and all(map(is_short, node.inputs)):
+            found[node] = _Zeros(_each(max, ends(node, [0]), ends(node, [1])), [])
+        elif first or (factors and count == 1):
+            found[node] = _Zeros(ends(node, factors), factors)
+    return found
 
 
 def _trimmed_shapes(graph: Graph) -> dict[Tensor, list[Shape]]:
     """For the nodes that could do with less: the shape to make, then that of each operand."""
-    filled, shapes = _filled(graph), dict[Tensor, list[Shape]]()
+    zeros, shapes = _zeros_in(graph), dict[Tensor, list[Shape]]()
     needed = {x: x.shape for x in graph.outputs + graph.checks}
     for node in reversed(graph.operations):
-        known = [i for i in _factors(node) if node.inputs[i] in filled]
         made, *reads = whole = [x.shape for x in (node, *node.inputs)]
-        if (known or node in filled or needed[node] != made or isinstance(node.op, p.Slice)) and (
-            loops := _loops_of(node)
-        ):
+        if (node in zeros or needed[node] != made or isinstance(node.op, p.Slice)) and (loops := _loops_of(node)):
             loops.shorten(loops.result, needed[node])
-            if node in filled and not isinstance(node.op, p.View):  # zeros that are read come from a pad
-                loops.shorten(loops.result, filled[node])
-            for i in () if isinstance(node.op, p.View) else known:
-                loops.shorten(loops.operands[i], filled[node.inputs[i]])
+            if node in zeros and not isinstance(node.op, p.View):  # zeros that are read will come from a pad
+                loops.shorten(loops.result, zeros[node].ends)
+                for i in zeros[node].factors:
+                    loops.shorten(loops.operands[i], zeros[node.inputs[i]].ends)
             made = _each(max, needed[node], loops.reach(loops.result, node))
             reads = list(map(loops.reach, loops.operands, node.inputs))
         if [made, *reads] != whole:

@@ -130,7 +130,7 @@ class Slice(View):
         return x[self.key()]
 
     def gradient(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
-        return (Pad(self.starts, self.steps, x.shape)(dy),)
+        return (Pad(self.starts, self.steps, x.shape, is_gradient=True)(dy),)
 
     def source(self, index: Shape, x: Tensor) -> Shape:
         return tuple(start + step * i for start, step, i in zip(self.starts, self.steps, index, strict=True))
@@ -148,6 +148,7 @@ class Pad(Op):
     starts: Shape
     steps: tuple[int, ...]
     shape: Shape
+    is_gradient: bool = False
     takes_halves: ClassVar[bool] = True
 
     def infer(self, x: Tensor) -> Spec:

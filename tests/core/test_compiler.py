@@ -86,6 +86,7 @@ def test_loops_are_not_unrolled(compiled):
         (lambda x, w: (ops.exp(x), ops.exp(x) + 1), 1),
         (lambda x, w: ops.sum(ops.square(x.T), 0) + 1, 1),
         (lambda x, w: ops.softmax(x) * 2, 4),
+        (lambda x, w: ops.tanh(ops.reshape(x[:, :, None] * w, (-1, 256))), 1),
         (lambda x, w: [x + 1, x @ w][0], 1),
     ],
 )

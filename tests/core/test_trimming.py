@@ -1,5 +1,6 @@
 """Trimming leaves out work, and changes no value or gradient."""
 
+import itertools
 import math
 
 import numpy as np
@@ -111,12 +112,24 @@ def test_random_graphs_keep_their_values():
     assert saved > 100
 
 
-@pytest.mark.parametrize("formula", [lambda x: x / abs(x), lambda x: x * ops.log(x * x), lambda x: ops.tanh(1 / -x)])
-def test_arithmetic_on_padding_is_not_taken_for_zero(formula):
-    def function(x, w):
-        x = ops.pad(x, [(0, 0), (0, 2)])
-        y = formula(x)
-        return ops.where(ops.isnan(y), 1.0, y) @ w, x @ w
+def padding(x):
+    return ops.pad(x[:, :3], [(0, 0), (0, 2)])
 
-    x, w = ops.array(floats(2, 3)), ops.array(floats(5, 2))
+
+gradient = lamella.grad(lambda x: ops.sum(ops.square(x[:, :3])))
+
+
+@pytest.mark.parametrize(
+    ("zeros", "formula"),
+    [
+        *itertools.product([padding, gradient], [lambda x: x / abs(x), lambda x: x * ops.log(x * x)]),
+        (padding, lambda x: ops.tanh(1 / -x)),
+    ],
+)
+def test_arithmetic_on_zeros_is_not_taken_for_zero(zeros, formula):
+    def function(x, w):
+        y = formula(zeros(x))
+        return ops.where(ops.isnan(y), 1.0, y) @ w, zeros(x) @ w
+
+    x, w = ops.array(floats(2, 5)), ops.array(floats(5, 2))
     assert_close(lamella.jit(function)(x, w), function(x, w))

@@ -87,6 +87,9 @@ class Builder:
     def smaller(self, a: Size, b: Size) -> Dim:
         return self.choose(self.compare("slt", a, b), a, b)
 
+    def larger(self, a: Size, b: Size) -> Dim:
+        return self.choose(self.compare("sgt", a, b), a, b)
+
     def pointer(self, kind: str, base: str, offset: Size) -> str:
         """`base + offset`, with the constant part last, where it becomes a displacement."""
         displacement = terms(offset).get((), 0)

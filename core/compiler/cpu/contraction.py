@@ -18,13 +18,16 @@ from lamella.core.compiler.cpu.target import Target
 from lamella.core.compiler.cpu.vectors import Cell, Value
 from lamella.core.compiler.kernel import ROW, Buffer, Kernel, Place, buffers, dense_strides, moved, stride
 from lamella.core.compiler.stages import CACHE_BYTES
-from lamella.core.dims import Size, product, symbol
+from lamella.core.dims import Size, ceiling, product, symbol
 from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, walk
 
 FIRST_LEVEL_BYTES = 32 * 1024
 NEAR_BYTES = FIRST_LEVEL_BYTES * 5 // 8
 SLAB = 256
+LEAST_HEIGHT = 4
+CHAINS = 6
+"""The registers that a long epilogue works on at once."""
 
 
 def _cycles(height: int, vectors: int) -> float:
@@ -35,7 +38,7 @@ def _cycles(height: int, vectors: int) -> float:
 def register_tile(columns: int, dtype: str, target: Target) -> tuple[int, int]:
     """The width and the height that cover this many columns soonest."""
     lanes, usual = target.lanes(dtype), target.registers // 8
-    count = max(-(-columns // lanes), 1)
+    count = max(ceiling(columns, lanes), 1)
 
     def height(vectors: int) -> int:
         return min((target.registers - vectors - 1) // vectors, 12)
@@ -74,8 +77,8 @@ class Contraction(Nest):
     def cost(self, rows: str) -> float:
         """Roughly the cycles for each row and term, with tiles along this axis."""
         count, vectors = max(self.extent(rows), 1), self.width // self.target.lanes(self.right.dtype)
-        tiles = -(-count // self.height)
-        cycles = tiles * _cycles(-(-count // tiles), vectors) / count
+        tiles = ceiling(count, self.height)
+        cycles = tiles * _cycles(ceiling(count, tiles), vectors) / count
         # Terms that fall on a border are left out only along the other axes, and a short axis is mostly border.
         borders = sum(stride(position, rows) != 0 for position in self.kernel.support)
         return cycles * (1 + borders / count)
@@ -162,20 +165,19 @@ class Contraction(Nest):
                 yield top, self.code.smaller(top + band, stop)
 
     def row_blocks(self, top: Size, bottom: Size) -> Iterator[tuple[Size, int]]:
-        """Taller tiles, then shorter ones. A very short tile stalls, so the last few are evened out."""
+        """Tiles of two heights that differ by one, since a very short tile stalls. They fit the likely rows."""
         code, count = self.code, bottom - top
-        likely = -(-self.extent(self.rows) // (self.chunks if self.rows == self.divided else 1))
-        rows = max(count if isinstance(count, int) else max(likely, min(self.height, 4)), 1)
-        tall = -(-rows // -(-rows // self.height))
+        share = ceiling(self.extent(self.rows), self.chunks if self.rows == self.divided else 1)
+        likely = max(count, 1) if isinstance(count, int) else max(share, min(self.height, LEAST_HEIGHT))
+        tall = ceiling(likely, ceiling(likely, self.height))
         if isinstance(count, int):
-            end = top + tall * (count - -(-count // tall) * (tall - 1))
+            taller: Size = count - ceiling(count, tall) * (tall - 1)
         else:
-            end = top - tall * code.smaller(code.integer("udiv", count + tall - 1, tall) * (tall - 1) - count, 0)
-        steps = [max(tall - 1, 1)]
-        if end != top:
-            with code.loop(top, end, tall) as row:
+            taller = code.larger(count - code.integer("udiv", count + tall - 1, tall) * (tall - 1), 0)
+        if taller != 0:
+            with code.loop(top, top + taller * tall, tall) as row:
                 yield row, tall
-        yield from self.blocks(self.rows, steps, end, bottom)
+        yield from self.blocks(self.rows, [max(tall - 1, 1)], top + taller * tall, bottom)
 
     def is_scattered(self, factor: Scalar) -> bool:
         """Whether the terms of one sum lie too far apart to stay in the first-level cache."""
@@ -262,7 +264,7 @@ class Contraction(Nest):
         spilled = code.stack(f"[{len(totals)} x {kind}]")
         for index, total in enumerate(totals):
             code.do(f"store {total}, ptr {code.pointer(kind, spilled, index)}")
-        most = 6 // across if self.waits else 1
+        most = CHAINS // across if self.waits else 1
         together = next((count for count in range(most, 1, -1) if height % count == 0), 1)
         with code.loop(0, height, together) as start:
             rows = [start + n for n in range(together)]

@@ -122,7 +122,7 @@ def _erf_rate(end: int, degree: int) -> list[float]:
 def _erf(x: Scalar) -> Scalar:
     end, integer = _by_precision(x, 4, 6), FORMATS[x.dtype].integer  # from `end` on it rounds to 1
     size = select(abs(x) > end, end, abs(x))
-    rate = _polynomial(size, _erf_rate(end, _by_precision(x, 8, 24)))
+    rate = _polynomial(size, _erf_rate(end, _by_precision(x, 8, 26)))
     a, r = _split_exp(size * rate, large=False)
     sign = x.bits_as(integer) & x.like(-0.0).bits_as(integer)
     return (r.apply("fma", -a, 1 - a).bits_as(integer) | sign).bits_as(x.dtype)

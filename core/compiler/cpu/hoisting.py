@@ -60,7 +60,7 @@ def _split(kernel: Kernel, loop: Loop) -> tuple[Kernel, Kernel]:
     axes = {axis: size for axis, size in kernel.axes.items() if axis == ROW} | {"steps": loop.length} | kernel.axes
     shape, result = tuple(axes.values()), reduced(kernel.body.dtype)
     stack = Place(Buffer(result.dtype, product(shape)), dense_strides(shape)).at(tuple(map(symbol, axes)))
-    early = replace(kernel, axes=axes, stores={stack: result}, checks=[])
+    early = kernel.into(stack, axes=axes)
     own, late = moved(stack, {"steps": symbol(loop.counter)}), replace(kernel, reduced={}, body=None)
     return (
         early.changed(lambda x: moved(x, {loop.counter: symbol("steps")})),

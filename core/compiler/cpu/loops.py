@@ -31,13 +31,13 @@ def vector_cells(point: Point, axis: str, start: Size, length: int, lanes: int) 
 
 class Loops(Nest):
     def emit(self) -> None:
-        """A fold down the columns of a wide matrix takes a few rows at a time, each of which is then a stream."""
         kernel = self.kernel = self.kernel.with_precise_sum(self.sizes)
         axis, extent = next(iter(kernel.reduced.items()), ("", 0))
         bare = len(kernel.reduced) == 1 and [x.kind for x in kernel.results] == ["reduced"]
         if not (bare and kernel.axes and any(self.is_wide(x, axis) for x in kernel.reads)):
             self.emit_whole()
             return
+        # A fold down the columns of a wide matrix takes a few rows at a time, each of which is then a stream.
         for start, count in self.slabs(extent, STREAMS):
             slab = kernel.changed(partial(moved, values={axis: symbol(axis) + start}))
             self.kernel = replace(slab, reduced={axis: count}, resume=kernel.resume + start)

@@ -78,7 +78,7 @@ class Nest:
 
     def slabs(self, extent: Size, step: int) -> Iterator[tuple[Size, Size]]:
         """The start and the length of each part of a fold. An empty fold has one, so that it still stores."""
-        with self.code.loop(0, -self.code.smaller(-extent, -1), step) as start:
+        with self.code.loop(0, self.code.larger(extent, 1), step) as start:
             count = self.code.smaller(step, extent - start)
             self.sizes = {**self.sizes, str(count): step}
             yield start, count
@@ -111,7 +111,7 @@ class Nest:
             if stride(position, axis) == 1 and symbols(rest).isdisjoint([*self.kernel.reduced, *cells[0].steps]):
                 first, last = (substitute(rest, cell.point) for cell in (cells[0], cells[-1]))
                 if isinstance(span := last - first, int) and span >= 0:
-                    start, stop = -code.smaller(-start, last), code.smaller(stop, limit - first)
+                    start, stop = code.larger(start, -last), code.smaller(stop, limit - first)
         return start, stop
 
     def identity(self) -> Value:

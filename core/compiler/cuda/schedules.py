@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lamella.core.compiler.cuda.expressions import Expressions, formula, unravel
 from lamella.core.compiler.kernel import Axes, Kernel, loads, stride
-from lamella.core.dims import Size, product, resolve
+from lamella.core.dims import Size, ceiling, product, resolve
 from lamella.core.primitives import identity_of
 from lamella.core.scalar import Scalar, constant
 
@@ -19,17 +19,13 @@ class Schedule(NamedTuple):
     blocks: Size
 
 
-def _ceiling(size: Size, step: int) -> Size:
-    return (size + step - 1) // step
-
-
 def schedule(kernel: Kernel, code: Expressions, sizes: Mapping[str, int], alone: bool = False) -> Schedule:
     """The code for the block numbered `block`. With `alone`, one block of threads takes every number in turn."""
     if not kernel.body:
         points = product(kernel.axes.values())
         body = f"""const Index point = block * {THREADS} + threadIdx.x;
             if (point < {formula(points)}) {{ {unravel("point", kernel.axes)} {code.epilogue(kernel, "")} }}"""
-        return Schedule(body, _ceiling(points, THREADS))
+        return Schedule(body, ceiling(points, THREADS))
     if not alone and (tiled := _contraction(kernel, code, sizes)):
         return tiled
     return _reduction(kernel.with_precise_sum(sizes), code, sizes, THREADS * (1 if alone else 4 * ENOUGH_BLOCKS))
@@ -70,7 +66,7 @@ def _reduction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int], thre
             __syncthreads();
         }}
         if (lane == 0 && point < {formula(points)}) {{ {code.epilogue(kernel, "total")} }}"""
-    return Schedule(body, _ceiling(points, group))
+    return Schedule(body, ceiling(points, group))
 
 
 def as_matrices(kernel: Kernel) -> tuple[Scalar, Scalar, Axes, Axes, Axes] | None:
@@ -91,7 +87,7 @@ def _contraction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) ->
     m, n, k, count = (product(axes.values()) for axes in (rows, columns, kernel.reduced, batch))
 
     def blocks(side: int) -> Size:
-        return count * _ceiling(m, side) * _ceiling(n, side)
+        return count * ceiling(m, side) * ceiling(n, side)
 
     # A small result of a long sum has too few tiles, and is better off as a reduction.
     if min(resolve(m, sizes), resolve(n, sizes)) < 8 or resolve(k, sizes) > 256 * resolve(blocks(16), sizes):
@@ -115,7 +111,7 @@ def _contraction(kernel: Kernel, code: Expressions, sizes: Mapping[str, int]) ->
         return load, f"{loop} slab_{name}[{depth}][{line}] = next_{name}[i];"
 
     (load_a, keep_a), (load_b, keep_b) = fetch("a", a, rows, "top"), fetch("b", b, columns, "left")
-    down, across = formula(_ceiling(m, side)), formula(_ceiling(n, side))
+    down, across = formula(ceiling(m, side)), formula(ceiling(n, side))
     cells = f'_Pragma("unroll") for (int y = 0; y < {each}; y++) _Pragma("unroll") for (int x = 0; x < {each}; x++)'
     body = f"""__shared__ {dtype} slab_a[{slab}][{side + 1}], slab_b[{slab}][{side + 1}];
         const Index left = block % {across} * {side}, top = block / {across} % {down} * {side};
