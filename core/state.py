@@ -28,6 +28,8 @@ class State(threading.local):
     ledger: Ledger | None = None
     world: World | None = None
     """The ranks that it works with, if there are several."""
+    alone = False
+    """Whether compiled code wakes no other thread."""
     device = os.environ.get("LAMELLA_DEVICE", "cpu")
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from lamella.core.compiler.function import Function, never_compiles
 from lamella.core.dtypes import floatx
-from lamella.core.state import current
+from lamella.core.state import current, using
 from lamella.core.tensor import Tensor
 from lamella.core.variable import Variable
 
@@ -29,6 +29,8 @@ CALL_WORK = 4 * PRIMITIVE_WORK
 """Calling compiled code."""
 COMPILING_WORK: float = 1 << 26
 """Compiling a formula: some tens of milliseconds."""
+SHARED_WORK = 1 << 20
+"""With less, a call wakes no worker, which would then spin in the way of the threads of BLAS."""
 
 REUSED_BYTES = 32_000_000
 """Fresh pages cost more than arithmetic. Once a block of this size has been freed, glibc reuses smaller ones."""
@@ -98,7 +100,8 @@ def compiled_when_hot(passes: int, operands: int = 1, batched: int = 1) -> Calla
                 bound = functools.wraps(formula)(functools.partial(_applied, formula, constants, kwargs))
                 compiled = Function(bound, batched if tensors[0].shape else 0)
             account.compiled = compiled if size <= MOST_KEPT else None
-            return Tensor.of(compiled.steps(1, *tensors)[0, ...])
+            with using(alone=passes * size < SHARED_WORK):
+                return Tensor.of(compiled.steps(1, *tensors)[0, ...])
 
         return run
 

@@ -10,6 +10,8 @@ import pytest
 import lamella
 from lamella import layers, ops
 from lamella.core.compiler import hot
+from lamella.core.compiler.cpu.target import host
+from lamella.core.compiler.cpu.threads import Pool, shared_pool
 from lamella.core.convert import with_mask
 from lamella.core.errors import ShapeError
 
@@ -201,3 +203,14 @@ def test_a_forked_child_starts_afresh(at_once):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(("rows", "wakes"), [(256, False), (2048, True)])
+def test_only_a_large_call_wakes_the_workers(rows, wakes, at_once, compiled, monkeypatch):
+    monkeypatch.setenv("LAMELLA_THREADS", "2")
+    woken, x = [], floats(rows, 1024)
+    monkeypatch.setattr(Pool, "wake", lambda pool: woken.append(pool is shared_pool(host())))
+    results = [ops.tanh(x) for _ in range(2)]
+    np.testing.assert_allclose(results[-1], np.tanh(x.numpy()), atol=1e-6)
+    assert compiled()[0].parallel
+    assert any(woken) == wakes

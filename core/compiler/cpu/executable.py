@@ -128,7 +128,8 @@ class Frame:
         shared, done = shared_pool(self.executable.target), 0
         while done < steps:
             # If another thread has the workers, this one runs every chunk itself.
-            pool = shared if self.teamwork.together and not shared.in_use.locked() else self.alone
+            helped = self.teamwork.together and not (current.alone or shared.in_use.locked())
+            pool = shared if helped else self.alone
             stop, start = min(done + self.teamwork.steps_to_take(), steps), time.perf_counter()
             with pool.in_use:
                 if pool is not self.pool:
