@@ -94,11 +94,8 @@ class Loops(Nest):
 
     def along_parallel(self, axis: str) -> None:
         long = self.likely(product(self.kernel.reduced.values())) > 8 or self.kernel.resume != 0
-        vectors = (
-            SIDE_BY_SIDE // (1 if len(self.body) <= 3 else 2)
-            if long and len(self.body + self.epilogue) <= 2 * LIGHT
-            else 1
-        )
+        most = SIDE_BY_SIDE if len(self.body) <= 3 else SIDE_BY_SIDE // 2
+        vectors = most if long and len(self.body + self.epilogue) <= 2 * LIGHT else 1
         vectors = max(min(vectors, self.likely(self.kernel.axes[axis]) // self.lanes), 1)
         lanes = self.lanes * self.interleaved(axis)
         for point in self.others({axis: vectors * lanes}):

@@ -26,7 +26,7 @@ from lamella.core.state import current
 
 PLAIN_NESTS = SparseContraction, Contraction, Loops
 
-PART = 120_000
+PART_LENGTH = 120_000
 """Characters of text."""
 
 
@@ -59,7 +59,7 @@ class Module:
             for kernel in stage.kernels:
                 chunks = stage.chunks if kernel in stage.divided else 1
                 self._calls[kernel] = self._kernel(kernel, self.sizes.get(stage.tile or "", 1), chunks)
-                if self._waiting > PART:
+                if self._waiting > PART_LENGTH:
                     yield self._part()
         yield self._part(self._run(compute, commit))
 

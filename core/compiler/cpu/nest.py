@@ -17,6 +17,7 @@ from lamella.core.scalar import Scalar, depth, walk
 Point = dict[str, Size]
 
 LONG_CHAIN = 12
+"""A processor cannot look far enough ahead to overlap formulas of this many steps by itself."""
 
 
 class Nest:
