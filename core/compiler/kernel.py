@@ -8,7 +8,19 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from lamella.core.device import CACHE_LINE
-from lamella.core.dims import BATCH, Shape, Size, coefficient, divide_exactly, dot, product, resolve, substitute, symbol
+from lamella.core.dims import (
+    BATCH,
+    Shape,
+    Size,
+    ceiling,
+    coefficient,
+    divide_exactly,
+    dot,
+    product,
+    resolve,
+    substitute,
+    symbol,
+)
 from lamella.core.dtypes import ITEMSIZE, is_float
 from lamella.core.primitives import ADD, LONG_SUM, Elementwise
 from lamella.core.scalar import Scalar, stored, transform, walk
@@ -119,7 +131,7 @@ def lined_strides(shape: Shape, dtype: str) -> Shape:
     """Like `dense_strides`, but long rows take an odd number of cache lines: they are aligned, and use every set."""
     line, last = CACHE_LINE // ITEMSIZE[dtype], shape[-1]
     ragged = isinstance(last, int) and last > line and last % (line // 2)
-    return dense_strides((*shape[:-1], (-(-int(last) // line) | 1) * line if ragged else last))
+    return dense_strides((*shape[:-1], (ceiling(int(last), line) | 1) * line if ragged else last))
 
 
 @dataclass(eq=False)
@@ -207,12 +219,16 @@ class Kernel:
         """The fold alone, which stores its result as it is."""
         return replace(self, stores={target: reduced(target.dtype)}, checks=[], **fields)
 
+    def with_result(self, value: Scalar) -> Kernel:
+        """Its epilogue takes `value` in place of the fold's result."""
+        return self.changed(lambda x: value if x.kind == "reduced" else x)
+
     def with_precise_sum(self, sizes: Mapping[str, int]) -> Kernel:
         """With a long float32 sum kept in float64."""
         long = resolve(product(self.reduced.values()), sizes) > LONG_SUM
         if not (long and self.body and self.combine is ADD and self.body.dtype == "float32"):
             return self
-        widened = self.changed(lambda x: reduced("float64").cast("float32") if x.kind == "reduced" else x)
+        widened = self.with_result(reduced("float64").cast("float32"))
         return replace(widened, body=self.body.cast("float64"))
 
     def with_axes_merged(self) -> Kernel:

@@ -7,7 +7,7 @@ from itertools import count
 from lamella.core.compiler.kernel import Buffer, Loop, Statement, buffers, whole_lines
 from lamella.core.compiler.stages import CACHE_BYTES, Repeat, Stage, Step, stages_in
 from lamella.core.device import CACHE_LINE, PAGE
-from lamella.core.dims import Size, resolve
+from lamella.core.dims import Size, ceiling, resolve
 from lamella.core.scalar import Scalar
 
 APART = PAGE + CACHE_LINE
@@ -110,10 +110,10 @@ class Planner:
 
 def _tile_rows(name: str, stage: Stage, spans: Mapping[Buffer, range], sizes: Mapping[str, int]) -> int:
     """The rows in a tile: as many as stay in cache, evened out over a chunk."""
-    rows = max(-(-sizes["batch"] // stage.chunks), 1)
+    rows = max(ceiling(sizes["batch"], stage.chunks), 1)
     # What one kernel writes for later stages may also be read by the next.
     read = set(buffers(x for statement in stage.statements for x in statement.reads)) - stage.private
     both = read & set(buffers(x for statement in stage.statements for x in statement.writes))
     passed = sum(resolve(x.bytes, sizes) for x in both if x.row is not None and x.steps == 1) // stage.chunks
-    tiles = min(-(-(pack(spans, {**sizes, name: rows})[1] + passed) // CACHE_BYTES), rows // stage.least_rows)
-    return -(-rows // max(tiles, 1))
+    tiles = min(ceiling(pack(spans, {**sizes, name: rows})[1] + passed, CACHE_BYTES), rows // stage.least_rows)
+    return ceiling(rows, max(tiles, 1))

@@ -33,5 +33,5 @@ def by_terms(kernel: Kernel, parts: int) -> tuple[Kernel, Kernel]:
 
     kernel, body = replace(kernel, support={}), term(symbol(PART) * share + symbol(axis))
     total = sum(map(term, range(share * parts, int(depth))), result)
-    last = replace(kernel, reduced={axis: parts}, body=each).changed(lambda x: total if x is result else x)
+    last = replace(kernel, reduced={axis: parts}, body=each).with_result(total)
     return kernel.into(own, axes={PART: parts} | kernel.axes, reduced={axis: share}, body=body), last

@@ -24,6 +24,10 @@ def is_constant(node: Tensor) -> bool:
     return node.array is not None and not isinstance(node.op, Broadcast)
 
 
+def is_number(x: Tensor, number: int) -> bool:
+    return x.shape == () and x.array is not None and x.array.item() == number
+
+
 @dataclass(eq=False, repr=False)
 class Graph:
     """`checks` must pass for the outputs to count. Two graphs with one `repr` compute the same."""

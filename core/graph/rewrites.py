@@ -8,7 +8,7 @@ from typing import Any
 from lamella.core import primitives as p
 from lamella.core.device import to_host
 from lamella.core.dims import product, symbols
-from lamella.core.graph.graph import Graph, is_constant, placeholder
+from lamella.core.graph.graph import Graph, is_constant, is_number, placeholder
 from lamella.core.graph.splitting import has_complex, rejoined, split
 from lamella.core.graph.trace import Trace
 from lamella.core.ledger import derived_from
@@ -61,15 +61,11 @@ def broadcast_last(node: Tensor) -> Tensor | None:
 
 def drop_unit_factor(node: Tensor) -> Tensor | None:
     match node:
-        case Tensor(p.MULTIPLY | p.DIVIDE, [x, one]) if _is_one(one):
+        case Tensor(p.MULTIPLY | p.DIVIDE, [x, one]) if is_number(one, 1):
             return x
-        case Tensor(p.MULTIPLY, [one, x]) if _is_one(one):
+        case Tensor(p.MULTIPLY, [one, x]) if is_number(one, 1):
             return x
     return None
-
-
-def _is_one(x: Tensor) -> bool:
-    return x.shape == () and x.array is not None and x.array.item() == 1
 
 
 def drop_single_reduction(node: Tensor) -> Tensor | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from lamella.core import primitives as p
 from lamella.core.dims import Shape, Size, resolve, symbol, symbols, terms
-from lamella.core.graph.graph import Graph
+from lamella.core.graph.graph import Graph, is_number
 from lamella.core.graph.rewrites import simplify
 from lamella.core.graph.trace import Trace
 from lamella.core.ledger import derived_from
@@ -110,14 +110,10 @@ def _factors(node: Tensor) -> Sequence[int]:
         case p.MULTIPLY | p.Product(), _:
             return 0, 1
         case p.WHERE, [_, a, b]:
-            return [1] if _is_zero(b) else [2] if _is_zero(a) else []
+            return [1] if is_number(b, 0) else [2] if is_number(a, 0) else []
         case p.DIVIDE | p.NEGATIVE | p.Reduce(p.ADD) | p.Pad() | p.View(), _:
             return [0]
     return []
-
-
-def _is_zero(x: Tensor) -> bool:
-    return x.shape == () and x.array is not None and x.array.item() == 0
 
 
 def _each(choose: Callable[[Any, Any], Size], a: Shape, b: Shape) -> Shape:

@@ -17,7 +17,6 @@ from lamella.core.compiler.kernel import (
     buffers,
     dense_strides,
     moved,
-    reduced,
     stride,
 )
 from lamella.core.dims import product, resolve, symbol
@@ -58,11 +57,7 @@ def _split(kernel: Kernel, loop: Loop) -> tuple[Kernel, Kernel]:
     """The product for all steps, and what is left for each: its epilogue."""
     assert kernel.body
     axes = {axis: size for axis, size in kernel.axes.items() if axis == ROW} | {"steps": loop.length} | kernel.axes
-    shape, result = tuple(axes.values()), reduced(kernel.body.dtype)
-    stack = Place(Buffer(result.dtype, product(shape)), dense_strides(shape)).at(tuple(map(symbol, axes)))
-    early = kernel.into(stack, axes=axes)
-    own, late = moved(stack, {"steps": symbol(loop.counter)}), replace(kernel, reduced={}, body=None)
-    return (
-        early.changed(lambda x: moved(x, {loop.counter: symbol("steps")})),
-        late.changed(lambda x: own if x is result else x),
-    )
+    shape = tuple(axes.values())
+    stack = Place(Buffer(kernel.body.dtype, product(shape)), dense_strides(shape)).at(tuple(map(symbol, axes)))
+    early = kernel.into(stack, axes=axes).changed(lambda x: moved(x, {loop.counter: symbol("steps")}))
+    return early, replace(kernel, reduced={}, body=None).with_result(moved(stack, {"steps": symbol(loop.counter)}))

@@ -31,7 +31,7 @@ from lamella.core.compiler.kernel import (
     whole_lines,
 )
 from lamella.core.compiler.stages import CACHE_BYTES
-from lamella.core.dims import Size, product, symbol, symbols
+from lamella.core.dims import Size, ceiling, product, symbol, symbols
 from lamella.core.dtypes import ITEMSIZE
 from lamella.core.scalar import Scalar, select
 
@@ -126,7 +126,7 @@ class Winograd(Contraction):
 
         def vectors(axes: Sequence[str]) -> int:
             *outer, last = (self.likely(self.tiles[axis]) for axis in axes)
-            return self.likely(product(outer)) * -(-last // self.target.lanes(self.left.dtype))
+            return self.likely(product(outer)) * ceiling(last, self.target.lanes(self.left.dtype))
 
         plain = self.likely(product(self.extents.values())) * math.prod(map(self.share_off_border, slides))
         fast = self.likely(product(self.tiles.values())) * 1.1
@@ -218,7 +218,7 @@ class Winograd(Contraction):
         tiles, sizes = max(room // 4 // width, least), {}
         for axis in reversed(swept):
             whole = max(self.likely(self.spans[axis][1]), 1)
-            sizes[axis] = -(-whole // max(round(whole / tiles), 1))
+            sizes[axis] = ceiling(whole, max(round(whole / tiles), 1))
             tiles = max(tiles // sizes[axis], 1)
         return dict(sizes)
 
@@ -285,7 +285,7 @@ class Winograd(Contraction):
             line, span = self.code.line(x.dtype), stride(x, axis) * steps
             far = not symbols(x.data.offset) <= self.extents.keys()  # it moves on with the tile or the step
             if far and isinstance(span, int) and 0 < span * ITEMSIZE[x.dtype] <= CACHE_BYTES // 4 and not x.args:
-                share = -(-span // (line * self.points)) * line
+                share = ceiling(span, line * self.likely(self.points)) * line
                 first = moved(x, corner).data.offset + stride(x, axis) * ahead + point * share
                 with self.code.loop(first, first + share, line) as offset:
                     self.code.prefetch(load(x.data.buffer, offset), {})

@@ -100,5 +100,5 @@ def through_cublas(kernel: Kernel, sizes: Mapping[str, int]) -> list[Stage] | No
     result = scratch(batch | rows | columns)
     multiply = Kernel(kernel.axes, {result: reduced(a.dtype)}, [], kernel.reduced, left * right)
     total = select(size_of(shape[-1]) > 0, result, 0)  # an empty sum makes no call
-    finish = Kernel(kernel.axes, kernel.stores, kernel.checks).changed(lambda x: total if x.kind == "reduced" else x)
+    finish = Kernel(kernel.axes, kernel.stores, kernel.checks).with_result(total)
     return [*copies, Gemm([multiply], shape=shape, flipped=(flip_a, flip_b)), Stage([finish])]

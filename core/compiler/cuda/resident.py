@@ -9,7 +9,7 @@ from lamella.core.compiler.cuda.schedules import ENOUGH_BLOCKS, Schedule, schedu
 from lamella.core.compiler.kernel import ROW, Buffer, Kernel, Loop, Statement, kernels_in, load
 from lamella.core.compiler.rows import mixes_rows, sums_in, with_partial_sums
 from lamella.core.compiler.stages import Repeat, Stage, Step
-from lamella.core.dims import BATCH, product, resolve, symbol
+from lamella.core.dims import BATCH, ceiling, product, resolve, symbol
 from lamella.core.ops.branches import ENDLESS
 from lamella.core.scalar import Scalar, select
 
@@ -42,7 +42,7 @@ def launch_plan(statements: list[Statement], sizes: Mapping[str, int], flag: Sca
             continue
         sums, kernels = sums_in(statement, sizes), list(map(_one_row, kernels_in([statement])))
         terms = sum(resolve(product((kernel.axes | kernel.reduced).values()), sizes) for kernel in kernels)
-        turns = -(-sizes["batch"] // (2 * ENOUGH_BLOCKS)) if _has_rows(statement) else 1
+        turns = ceiling(sizes["batch"], 2 * ENOUGH_BLOCKS) if _has_rows(statement) else 1
         if terms * turns > TERMS_A_LAUNCH * len(kernels) or (_has_rows(statement) and mixes_rows(statement, sums)):
             steps.append(_repeat(statement, sizes, flag))
         else:
